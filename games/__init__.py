@@ -1,0 +1,1 @@
+"""Games as pure step functions."""

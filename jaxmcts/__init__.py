@@ -1,0 +1,5 @@
+"""Functional tree search for JAX."""
+
+from jaxmcts.game import Game
+
+__all__ = ["Game"]

@@ -1,0 +1,22 @@
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside data, which is not part of the repository."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip(f"the outside data is not at {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def paper(shared):
+    """The module that loads the RMCTS paper's networks."""
+    spec = importlib.util.spec_from_file_location("paper_evaluators", shared / "evaluators.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

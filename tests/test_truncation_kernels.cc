@@ -73,7 +73,8 @@ bool Check(cpu::Kernel kernel, Layout layout, int width, std::mt19937_64& random
     keep[row] = static_cast<int>(random() % (width + 2)) - 1;
     for (int i = row * width; i < (row + 1) * width; ++i) {
       mask[i] = random() % 25 < density * density;
-      const uint64_t bits = tied ? special[random() % 5] | random() % 2 << (8 * bytes - 1) : random();
+      const uint64_t bits =
+          tied ? special[random() % 5] | random() % 2 << (8 * bytes - 1) : random();
       std::memcpy(&logits[i * bytes], &bits, bytes);
       if (layout.type == LogitType::kNone) continue;
       values[i] = Decode(bits, layout.exponent_bits, layout.fraction_bits);
@@ -107,8 +108,10 @@ bool Check(cpu::Kernel kernel, Layout layout, int width, std::mt19937_64& random
 }
 
 int main() {
-  const Layout layouts[] = {{LogitType::kNone, 8, 23}, {LogitType::kF16, 5, 10},
-                            {LogitType::kBF16, 8, 7},  {LogitType::kF32, 8, 23},
+  const Layout layouts[] = {{LogitType::kNone, 8, 23},
+                            {LogitType::kF16, 5, 10},
+                            {LogitType::kBF16, 8, 7},
+                            {LogitType::kF32, 8, 23},
                             {LogitType::kF64, 11, 52}};
   std::vector<cpu::Kernel> kernels = cpu::SupportedKernels();
   kernels.push_back(TruncateOnThreads);
@@ -117,7 +120,8 @@ int main() {
     for (const Layout& layout : layouts) {
       for (int width = 1; width < 5000; width += width < 200 ? 1 : 701) {
         if (Check(kernels[k], layout, width, random)) continue;
-        std::printf("kernel %zu, logit type %d, width %d\n", k, static_cast<int>(layout.type), width);
+        std::printf("kernel %zu, logit type %d, width %d\n", k, static_cast<int>(layout.type),
+                    width);
         return 1;
       }
     }

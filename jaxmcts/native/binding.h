@@ -40,8 +40,9 @@ ffi::Error Handle(Solve solve, Bools mask, Ints keep, ffi::RemainingArgs rest,
   const int64_t width = mask.dimensions().back(), wanted = action_id->dimensions().back();
   constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
   if (width > kLimit || wanted > kLimit || wanted < 1 || mask.element_count() != rows * width ||
-      action_id->element_count() != rows * wanted || action_mask->element_count() != rows * wanted ||
-      total->element_count() != rows || truncated->element_count() != rows) {
+      action_id->element_count() != rows * wanted ||
+      action_mask->element_count() != rows * wanted || total->element_count() != rows ||
+      truncated->element_count() != rows) {
     return ffi::Error::InvalidArgument("the shapes of the operands and results do not agree");
   }
   Problem p = {};

@@ -1,4 +1,5 @@
-// Truncation on the CPU. One algorithm is compiled for each instruction set, and picked at run time.
+// Truncation on the CPU. One algorithm is compiled for each instruction set, and picked at run
+// time.
 
 #pragma once
 
@@ -49,7 +50,8 @@ struct Avx2 : Portable {
   [[JAXMCTS_AVX2]] static uint64_t Pack(const uint8_t* bytes) {
     const auto* halves = reinterpret_cast<const __m256i*>(bytes);
     const uint32_t low = _mm256_movemask_epi8(_mm256_slli_epi16(_mm256_loadu_si256(halves), 7));
-    const uint32_t high = _mm256_movemask_epi8(_mm256_slli_epi16(_mm256_loadu_si256(halves + 1), 7));
+    const uint32_t high =
+        _mm256_movemask_epi8(_mm256_slli_epi16(_mm256_loadu_si256(halves + 1), 7));
     return low | uint64_t{high} << 32;
   }
 };
@@ -85,7 +87,8 @@ inline int32_t ListLegal(const uint8_t* mask, int64_t width, int64_t limit, int3
     Isa::List(bits, base, ids + count);
     count += __builtin_popcountll(bits);
   }
-  for (; base + kWord <= width; base += kWord) count += __builtin_popcountll(Isa::Pack(mask + base));
+  for (; base + kWord <= width; base += kWord)
+    count += __builtin_popcountll(Isa::Pack(mask + base));
   if (base == width) return count;
 
   uint64_t bits = 0;
@@ -104,7 +107,8 @@ inline void ChooseByLogit(const typename F::Rank* logits, int32_t keep, int32_t 
                           int32_t wanted, int32_t* ids, typename F::Rank* ranks) {
   using Rank = typename F::Rank;
   for (int32_t i = 0; i < total; ++i) ranks[i] = logits[ids[i]];
-  for (int32_t i = 0; i < total; ++i) ranks[i] = F::RankOf(ranks[i]) | (ids[i] == keep ? F::kKept : 0);
+  for (int32_t i = 0; i < total; ++i)
+    ranks[i] = F::RankOf(ranks[i]) | (ids[i] == keep ? F::kKept : 0);
   Cut<Rank> cut = FindCut<F>(wanted, [&](Rank from) {
     int32_t count = 0;
     for (int32_t i = 0; i < total; ++i) count += ranks[i] >= from;
@@ -159,7 +163,9 @@ inline void Truncate(const Problem& p) {
 [[gnu::flatten]] inline void TruncatePortable(const Problem& p) { Truncate<Portable>(p); }
 #ifdef __x86_64__
 [[gnu::flatten, JAXMCTS_AVX2]] inline void TruncateAvx2(const Problem& p) { Truncate<Avx2>(p); }
-[[gnu::flatten, JAXMCTS_AVX512]] inline void TruncateAvx512(const Problem& p) { Truncate<Avx512>(p); }
+[[gnu::flatten, JAXMCTS_AVX512]] inline void TruncateAvx512(const Problem& p) {
+  Truncate<Avx512>(p);
+}
 #endif
 
 using Kernel = void (*)(const Problem&);

@@ -45,7 +45,8 @@ struct Format {
   }
 };
 
-// Subnormal numbers count as zero, as in XLA's arithmetic. Those of float16 are normal once widened.
+// Subnormal numbers count as zero, as in XLA's arithmetic. Those of float16 are normal once
+// widened.
 using F16 = Format<uint16_t, 0x7c00, 1>;
 using BF16 = Format<uint16_t, 0x7f80, 0x0080>;
 using F32 = Format<uint32_t, 0x7f800000, 0x00800000>;
@@ -58,8 +59,8 @@ struct Cut {
   int32_t ties;
 };
 
-// Finds the cut that leaves `wanted` of more than `wanted` actions, by bisection on the rank's bits.
-// `count_from(rank)` is the number of actions with that rank or a higher one.
+// Finds the cut that leaves `wanted` of more than `wanted` actions, by bisection on the rank's
+// bits. `count_from(rank)` is the number of actions with that rank or a higher one.
 template <typename F, typename Count>
 JAXMCTS_INLINE Cut<typename F::Rank> FindCut(int32_t wanted, Count count_from) {
   using Rank = typename F::Rank;
@@ -79,7 +80,8 @@ JAXMCTS_INLINE Cut<typename F::Rank> FindCut(int32_t wanted, Count count_from) {
 }
 
 // The id for the last place of a row cut by prefix, which holds `last` unless `keep` displaces it.
-JAXMCTS_INLINE int32_t LastOfPrefix(const uint8_t* mask, int32_t width, int32_t keep, int32_t last) {
+JAXMCTS_INLINE int32_t LastOfPrefix(const uint8_t* mask, int32_t width, int32_t keep,
+                                    int32_t last) {
   return keep > last && keep < width && mask[keep] ? keep : last;
 }
 

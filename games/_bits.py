@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,6 +11,11 @@ from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 Words = UInt[Array, "W"]
 
 u32 = np.uint32
+
+
+def pack(words: Sequence[Array]) -> Words:
+    """One vector of `words`. Under `vmap`, `jnp.stack` adds a transpose that XLA computes twice."""
+    return jnp.concatenate([word[None] for word in words])
 
 
 def bit_masks(positions: np.ndarray, num_words: int) -> np.ndarray:
@@ -25,6 +31,12 @@ def read_bits(words: Sequence[Array] | Words, positions: np.ndarray) -> Bool[Arr
         if masks.any():
             found |= words[word] & masks
     return (found != 0).reshape(positions.shape)
+
+
+def read_planes(words: Words, positions: np.ndarray) -> Float[Array, "..."]:
+    """`read_bits` as float32. The barrier keeps XLA's loop flat, and so vectorised."""
+    flat = read_bits(words, positions.ravel()).astype(jnp.float32)
+    return jax.lax.optimization_barrier(flat).reshape(positions.shape)
 
 
 def count_bits(words: Sequence[Array]) -> Int[Array, ""]:

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcts.games._bits import Words, read_bits, u32, zero_sum
+from jaxmcts.games._bits import Words, pack, read_bits, read_planes, u32, zero_sum
 from jaxmcts.games._symmetry import permute_grid
 from jaxmcts.games._text import name_of, numbered, parse_names, status_line, stones
 from jaxmcts.shapes import Array, Bool, Float, Int
@@ -56,7 +56,7 @@ class ConnectFour:
         high |= free_high & -free_high
         player = ~other_high & u32(1 << _PLAYER_BIT)
         lost = _has_four(low, high).astype(jnp.uint32) << _LOST_BIT
-        return jnp.stack([other_low, other_high & _UPPER_ROWS, low, high | player | lost])
+        return pack([other_low, other_high & _UPPER_ROWS, low, high | player | lost])
 
     def to_play(self, state: Words) -> Int[Array, ""]:
         """The mover."""
@@ -79,7 +79,7 @@ class ConnectFour:
 
     def observe(self, state: Words) -> Float[Array, "6 7 2"]:
         """The mover's stones and the opponent's, top row first."""
-        return read_bits(state, np.stack([_CELLS, 64 + _CELLS], axis=-1)).astype(jnp.float32)
+        return read_planes(state, np.stack([_CELLS, 64 + _CELLS], axis=-1))
 
     def position_key(self, state: Words) -> Words:
         """The state itself."""

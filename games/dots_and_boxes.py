@@ -8,7 +8,17 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcts.games._bits import Words, bit_masks, check_payoff, count_bits, read_bits, u32, zero_sum
+from jaxmcts.games._bits import (
+    Words,
+    bit_masks,
+    check_payoff,
+    count_bits,
+    pack,
+    read_bits,
+    read_planes,
+    u32,
+    zero_sum,
+)
 from jaxmcts.games._symmetry import images, permute
 from jaxmcts.games._text import name_of, parse_names, square_name, status_line
 from jaxmcts.shapes import Array, Bool, Float, Int
@@ -107,7 +117,7 @@ class DotsAndBoxes:
             mine[band] = closed & ~theirs[band]
         passes = jnp.equal(gained, 0)
         boxes = [jnp.where(passes, a, b) for a, b in zip(theirs + mine, mine + theirs, strict=True)]
-        return jnp.stack([*edges, *boxes, state[4 * n] ^ passes.astype(jnp.uint32)])
+        return pack([*edges, *boxes, state[4 * n] ^ passes.astype(jnp.uint32)])
 
     def to_play(self, state: Words) -> Int[Array, ""]:
         """The mover."""
@@ -130,7 +140,7 @@ class DotsAndBoxes:
 
     def observe(self, state: Words) -> Float[Array, "rows+1 columns+1 4"]:
         """Horizontal edges, vertical edges, the mover's boxes and the opponent's."""
-        return read_bits(state, self._positions()).astype(jnp.float32)
+        return read_planes(state, self._positions())
 
     def position_key(self, state: Words) -> Words:
         """The state itself."""
@@ -163,8 +173,8 @@ class DotsAndBoxes:
         for row, cells in enumerate(planes):
             lines.append(f"{row + 1:2} " + "".join("+---" if c[0] else "+   " for c in cells))
             walls = np.where(cells[:, 1], "|", " ")
-            lines.append("".join(f"{w} {o} " for w, o in zip(walls, owners[row], strict=True)))
-            lines[-1] = "   " + lines[-1]
+            boxes = zip(walls, owners[row], strict=True)
+            lines.append("   " + "".join(f"{wall} {owner} " for wall, owner in boxes))
         score = f"X {(owners == 'X').sum()}, O {(owners == 'O').sum()}"
         lines[-1] = f"{score}; {status_line(self, state, 'XO')}"
         return "\n".join(line.rstrip() for line in lines)

@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcts.games._bits import Words, check_payoff, count_bits, read_bits, u32, zero_sum
+from jaxmcts.games._bits import (
+    Words,
+    check_payoff,
+    count_bits,
+    pack,
+    read_bits,
+    read_planes,
+    u32,
+    zero_sum,
+)
 from jaxmcts.games._symmetry import permute_grid
 from jaxmcts.games._text import name_of, numbered, parse_names, square_name, status_line, stones
 from jaxmcts.shapes import Array, Bool, Float, Int
@@ -116,7 +125,7 @@ class Othello:
         reach = _join(*_reach(theirs, mine), *_reach(mine, theirs))
         replies, repeats = _and((reach[0], reach[1]), empty), _and((reach[2], reach[3]), empty)
         can_reply = replies[0] | replies[1] != 0
-        return jnp.stack(
+        return pack(
             [
                 *_where(can_reply, theirs, mine),
                 *_where(can_reply, mine, theirs),
@@ -145,7 +154,7 @@ class Othello:
 
     def observe(self, state: Words) -> Float[Array, "8 8 2"]:
         """The mover's discs and the opponent's, row 1 first."""
-        return read_bits(state, np.stack([_SQUARES, 64 + _SQUARES], axis=-1)).astype(jnp.float32)
+        return read_planes(state, np.stack([_SQUARES, 64 + _SQUARES], axis=-1))
 
     def position_key(self, state: Words) -> Words:
         """The state itself."""
@@ -166,7 +175,9 @@ class Othello:
         cells[np.asarray(self.legal_actions(state)).reshape(8, 8)] = "*"
         lines = [f"{number} {' '.join(row)}" for number, row in enumerate(cells, 1)]
         score = f"X {(cells == 'X').sum()}, O {(cells == 'O').sum()}"
-        return "\n".join(["  a b c d e f g h", *lines, f"{score}; {status_line(self, state, 'XO')}"])
+        return "\n".join(
+            ["  a b c d e f g h", *lines, f"{score}; {status_line(self, state, 'XO')}"]
+        )
 
     def format_move(self, action: int) -> str:
         """The square, such as `f5`."""

@@ -168,7 +168,7 @@ def _check_shapes(game: Game, optional: Extras) -> None:
     def trace(name: str, *args: Any, returns: Any = None) -> Any:
         member = getattr(game, name)
         try:
-            result = jax.eval_shape(lambda *a: member(*a), *args)
+            result = jax.eval_shape(member, *args)
             batch = jax.tree.map(lambda leaf: spec((2, *leaf.shape), leaf.dtype), args)
             jax.eval_shape(jax.vmap(member), *batch)
         except Exception as error:

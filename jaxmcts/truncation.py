@@ -96,7 +96,7 @@ def truncation_backend(platform: str | None = None) -> Literal["native", "pure"]
 
 @functools.partial(jax.jit, static_argnums=3)
 def _truncate(mask: Array, keep: Array, logits: Array | None, max_actions: int) -> Truncation:
-    keep = jnp.broadcast_to(keep.astype(jnp.int32), mask.shape[:-1])
+    keep = jnp.zeros_like(mask[..., 0], jnp.int32) + keep.astype(jnp.int32)  # Sharded as the mask.
     operands = (mask, keep) if logits is None else (mask, keep, lax.stop_gradient(logits))
     pure = functools.partial(truncate_in_pure_jax, max_actions=max_actions)
 

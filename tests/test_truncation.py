@@ -210,7 +210,7 @@ def test_strict_settings(truncate, dtype):
     assert_same(result, plain(mask, 4, logits, keep))
 
 
-def check_shard_map():
+def check_sharding():
     mask, logits, keep = random_case(0, (8,), 70)
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("rows",))
     rows, whole = jax.P("rows"), jax.P()
@@ -235,9 +235,15 @@ def check_shard_map():
         plain(np.tile(mask[:4], (2, 1)), 4, logits),
     )
 
+    with jax.set_mesh(
+        jax.sharding.Mesh(mesh.devices, ("rows",), (jax.sharding.AxisType.Explicit,))
+    ):
+        result = jax.jit(by_logit)(*jax.device_put((mask, logits), rows), 69)
+    assert_same(result, plain(mask, 4, logits, np.full(8, 69)))
 
-def test_shard_map_on_two_devices():
-    code = "import test_truncation; test_truncation.check_shard_map()"
+
+def test_sharding_on_two_devices():
+    code = "import test_truncation; test_truncation.check_sharding()"
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "XLA_FLAGS": ""}
     subprocess.run([sys.executable, "-c", code], cwd=TESTS, env=environment, check=True)
 

@@ -78,7 +78,7 @@ def _meets(a: Array | np.ndarray, b: Array | np.ndarray) -> Array:
 
 def _single(square: Array) -> Array:
     """The set of one square, `[2, 1]`; empty if the square is negative."""
-    return u32(1) << (square - np.int32([[0], [32]])).astype(jnp.uint32)
+    return u32(1) << (square - np.array([[0], [32]], np.int32)).astype(jnp.uint32)
 
 
 def _slides(rays: Array, occupied: Array) -> Array:

@@ -41,7 +41,7 @@ def status_line(game: Game, state: State, players: Sequence[Any]) -> str:
     if not game.is_terminal(state):
         return f"{players[int(game.to_play(state))]} to play"
     rewards = np.asarray(game.rewards(state))
-    return f"{players[rewards.argmax()]} wins" if rewards.any() else "draw"
+    return f"{players[int(rewards.argmax())]} wins" if rewards.any() else "draw"
 
 
 def stones(game: Game, state: State) -> np.ndarray:

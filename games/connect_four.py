@@ -19,14 +19,14 @@ _PLAYER_BIT, _LOST_BIT = 30, 31
 
 def _has_four(low: Array, high: Array) -> Bool[Array, ""]:
     """Whether one side's stones hold a line. The unused eighth column stops lines wrapping."""
-    lines = u32(0)
+    lines = jnp.uint32(0)
     for stride in (1, 7, 8, 9):
         pairs_low = low & (low >> stride | high << (32 - stride))
         pairs_high = high & high >> stride
         lines |= pairs_low & (pairs_low >> 2 * stride | pairs_high << (32 - 2 * stride))
         if stride == 1:  # Only a horizontal line fits in the top two rows.
             lines |= pairs_high & pairs_high >> 2
-    return jnp.not_equal(lines, 0)
+    return lines != 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -110,12 +110,12 @@ class DotsAndBoxes:
             state[i] | jnp.take(masks, action, mode="clip") for i, masks in enumerate(lower | upper)
         ]
         mine, theirs = self._boxes(state)
-        gained = u32(0)
+        gained = jnp.uint32(0)
         for band, (across, down) in enumerate(zip(edges[:n], edges[n:], strict=True)):
             closed = across & across >> (self.columns + 1) & down & down >> 1
             gained |= closed & ~(mine[band] | theirs[band])
             mine[band] = closed & ~theirs[band]
-        passes = jnp.equal(gained, 0)
+        passes = gained == 0
         boxes = [jnp.where(passes, a, b) for a, b in zip(theirs + mine, mine + theirs, strict=True)]
         return pack([*edges, *boxes, state[4 * n] ^ passes.astype(jnp.uint32)])
 
@@ -161,7 +161,7 @@ class DotsAndBoxes:
             sources[i, :-1, :-1, 2:] = boxes
         action_at = np.zeros(cells.size, int)
         action_at[cells[self._edges]] = np.arange(self.num_actions)
-        actions = action_at[sources[:, *self._edges]]
+        actions = action_at[sources.reshape(len(sources), -1)[:, cells[self._edges]]]
         return permute(observation, sources, index), permute(per_action, actions, index)
 
     def render(self, state: Words) -> str:

@@ -47,7 +47,7 @@ class FrontierView(NamedTuple):
     player: Int[Array, ""]
 
 
-def _has(tiles: Array, flag: np.uint8) -> Array:
+def _has(tiles: Array, flag: np.uint8 | np.ndarray) -> Array:
     return tiles & flag != 0
 
 
@@ -177,8 +177,18 @@ class Frontier:
         live = ~self.is_terminal(state)
         mine = _has(state.tiles, UNIT) & (_owner(state.tiles) == self.to_play(state))
         ready = mine & ~_has(state.tiles, MOVED) & live & (state.moves < MOVES_PER_TURN)
-        free = jnp.append(~mine, False)[self._targets]
-        return jnp.append(ready[:, None] & free, live)
+        free = jnp.where(ready, self._windows(~mine), np.uint32(0))
+        bits = (1 << (_OFFSETS + REACH) @ [len(_SPAN), 1]).astype(np.uint32)
+        return jnp.append(free[:, None] & bits[None] != 0, live)
+
+    def _windows(self, flags: Bool[Array, "size*size"]) -> UInt[Array, "size*size"]:
+        """The flags of the 5 x 5 square around each tile, as the bits of a word."""
+        width, columns = len(_SPAN), np.arange(self.size, dtype=np.uint32)
+        grid = flags.reshape(self.size, self.size).astype(jnp.uint32)
+        rows = jnp.pad(jnp.sum(grid << columns[None] + REACH, 1, jnp.uint32), REACH)
+        lines = np.arange(width, dtype=np.uint32)[:, None]
+        strips = rows[lines + columns][..., None] >> columns[None, None] & 2**width - 1
+        return jnp.sum(strips << width * lines[..., None], 0, jnp.uint32).ravel()
 
     def is_terminal(self, state: FrontierState) -> Bool[Array, ""]:
         """Whether the rounds have run out, or at most one player has units."""
@@ -236,7 +246,7 @@ class Frontier:
         standing = jnp.where(known.units > 0, known.scores, 0)[seats]
         counts = [known.moves, known.turn // self.num_players, player]
         counts.append(standing[0] - jnp.max(standing[1:]))
-        scale = np.float32([MOVES_PER_TURN, self.rounds, self.num_players - 1, 2 * CITY_POINTS])
+        scale = np.array([MOVES_PER_TURN, self.rounds, self.num_players - 1, 10], np.float32)
         public = jnp.broadcast_to(jnp.stack(counts).astype(jnp.float32) / scale, (self.size**2, 4))
         planes = jnp.concatenate([owners, flags, seen[:, None], public], 1, jnp.float32)
         return planes.reshape(self.size, self.size, -1)

@@ -207,8 +207,9 @@ class _Chess(PgxGame):
         # A square's last eight pieces fit in a word, four bits each.
         ages = np.arange(0, 32, 4, dtype=np.uint32)
         pieces = jnp.sum(jnp.uint32(x.board_history + 6) << ages[:, None], 0, jnp.uint32)
+        # Each age has a plane for each piece, then two that code 15 leaves to `planes`.
         shifts = np.pad(np.repeat(ages, 14), (0, 7))
-        codes = np.uint32([*range(7, 13), *range(5, -1, -1), 15, 15] * 8 + [15] * 7)
+        codes = np.array([*range(7, 13), *range(5, -1, -1), 15, 15] * 8 + [15] * 7, np.uint32)
         found = jnp.rot90(pieces.reshape(8, 8))[..., None] >> shifts[None, None] & 15
         return jnp.where(found == codes[None, None], jnp.float32(1), planes[None, None])
 

@@ -305,7 +305,8 @@ def _symmetry_checks(
     replayable = not optional.is_chance and not optional.view
 
     def checker(index: int) -> Check:
-        twins = aligned = None
+        twins: State = None
+        aligned = np.zeros(0, bool)
 
         def check(
             states: State, facts: _Facts, playing: Any, actions: list, require: Require

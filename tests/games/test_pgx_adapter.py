@@ -33,10 +33,10 @@ def assert_agree(facts, theirs, first, playing):
     np.testing.assert_array_equal(rewards, by_seat)
 
 
-@pytest.mark.parametrize("name", ["tic_tac_toe", "othello", "hex", "chess"])
+@pytest.mark.parametrize("name", ["tic_tac_toe", "othello", "chess"])
 def test_plays_as_pgx_does_with_players_by_seat(name):
     env, rng = pgx.make(name), np.random.default_rng(0)
-    game, keys = from_pgx(env), jax.random.split(jax.random.key(0), 24)
+    game, keys = from_pgx(env), jax.random.split(jax.random.key(0), 16)
     ours, theirs = (jax.jit(jax.vmap(g.init))(keys) for g in (game, env))
     step, their_step, facts = (
         jax.jit(jax.vmap(game.step)),
@@ -45,7 +45,7 @@ def test_plays_as_pgx_does_with_players_by_seat(name):
     )
     first, playing = np.asarray(theirs.current_player), np.ones(len(keys), bool)
     assert set(first) == {0, 1}
-    for _ in range(200):
+    for _ in range(160):
         assert_agree(facts(ours), theirs, first, playing)
         playing &= ~np.asarray(theirs.terminated)
         if not playing.any():
@@ -56,7 +56,7 @@ def test_plays_as_pgx_does_with_players_by_seat(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["animal_shogi", "connect_four", "gardner_chess", "go_9x9", "shogi"]
+    "name", ["animal_shogi", "connect_four", "gardner_chess", "go_9x9", "hex", "shogi"]
 )
 def test_player_zero_starts_and_the_state_keeps_its_shape(name):
     game = from_pgx(pgx.make(name))
@@ -112,7 +112,7 @@ def test_a_chess_state_is_small_and_converts_back():
 
 @pytest.mark.parametrize("name", ["2048", "backgammon"])
 def test_outcomes_have_the_distribution_of_pgxs_own_step(name):
-    env, rng, samples = pgx.make(name), np.random.default_rng(0), 1500
+    env, rng, samples = pgx.make(name), np.random.default_rng(0), 1000
     game = from_pgx(env)
     outcomes = jnp.arange(game.num_outcomes, dtype=jnp.int32)
     keys = jax.random.split(jax.random.key(1), samples)

@@ -8,6 +8,7 @@ squares is two uint32 words on the leading axis, so `[2, 64]` is a set for each 
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -127,19 +128,26 @@ def legal_targets(
     off_pin = _keep(_meets(pinned, _BIT), ~jnp.asarray(tables.spoke)[king_square])
     moves &= ~jnp.where((board == KING)[None], danger, ignores_check | off_pin)
 
-    # En passant empties two squares at once, so test the king after each of the two captures.
-    for source in (en_passant - 9, en_passant + 7):
+    def special_moves(source: Array, right: Array, corner: Array, *castle: Array) -> Array:
+        """Adds one side's capture en passant and its castling."""
+        # En passant empties two squares at once, so test the king after it.
         after = occupied & ~(_single(source) | _single(en_passant - 1)) | _single(en_passant)
         exposed = jnp.any(aims & _meets(after, _BIT) & ~_meets(after, between))
-        allowed = (source == _SQUARES) & (board == PAWN) & (en_passant >= 0) & ~exposed
-        moves |= _keep(allowed, _single(en_passant))
+        captures = (source == _SQUARES) & (board == PAWN) & (en_passant >= 0) & ~exposed
+        gap, path, target = castle
+        castles = right & (corner == ROOK) & ~_meets(occupied, gap) & ~_meets(danger, path)
+        castles &= (_SQUARES == 32) & (board == KING)
+        return _keep(mine, moves | _keep(captures, _single(en_passant)) | _keep(castles, target))
 
-    for side, (rook, gap, path) in enumerate((("a", "bcd", "cde"), ("h", "fg", "gfe"))):
-        gap_set, path_set = (_first_rank(files) for files in (gap, path))
-        allowed = castling[side] & (board[8 * "abcdefgh".index(rook)] == ROOK)
-        allowed &= ~_meets(occupied, gap_set)[0] & ~_meets(danger, path_set)[0]
-        moves |= _keep(allowed & (_SQUARES == 32) & (board == KING), _first_rank(path[0]))
-    return _keep(mine, moves)
+    # Ending on a reduction stops XLA from recomputing all this for each action of the mask.
+    files = ("bcd", "fg"), ("cde", "efg"), ("c", "g")
+    sides = jax.vmap(special_moves, out_axes=1)(
+        en_passant + np.array([-9, 7], np.int32),
+        castling,
+        board[::56],
+        *(jnp.asarray(np.stack([_first_rank(side) for side in pair])) for pair in files),
+    )
+    return _union(sides)[:, 0]
 
 
 def _first_rank(files: str) -> np.ndarray:

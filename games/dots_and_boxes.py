@@ -16,7 +16,6 @@ from jaxmcts.games._bits import (
     pack,
     read_bits,
     read_planes,
-    u32,
     zero_sum,
 )
 from jaxmcts.games._symmetry import images, permute

@@ -32,7 +32,11 @@ class PgxState(NamedTuple):
 @contextlib.contextmanager
 def _lenient() -> Iterator[None]:
     """Pgx relies on implicit promotion."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with (
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
         yield
 
 
@@ -167,9 +171,11 @@ class _Chess(PgxGame):
         from pgx._src.games.chess import FROM_PLANE
 
         masks = bit_masks(np.asarray(FROM_PLANE), 2)
-        low, high = state.legal.reshape(2, 64, 1)
-        fits = (state.fields._x.board == PAWN)[:, None] | (np.arange(73) >= 9)[None]
-        return (fits & (low & masks[0] | high & masks[1] != 0)).ravel()
+        pawn = -(state.fields._x.board == PAWN).astype(jnp.uint32)
+        fits = pawn[:, None] | -(np.arange(73) >= 9).astype(np.uint32)[None]
+        low, high = state.legal[:64, None], state.legal[64:, None]
+        mask = fits & (low & masks[0] | high & masks[1]) != 0
+        return jax.lax.optimization_barrier(mask).ravel()  # A flat loop would divide by 73.
 
     def step(self, state: PgxState, action: Int[Array, ""]) -> PgxState:
         """Pgx's step, apart from how the next legal moves are found."""
@@ -199,10 +205,13 @@ class _Chess(PgxGame):
         low, high = jnp.asarray(x.hash_history).T
         repeats = jnp.sum((low[:8, None] == low[None]) & (high[:8, None] == high[None]), 1) > 1
         repeats &= low[:8] | high[:8] != 0
-        history = jnp.pad(jnp.stack([~repeats, repeats], 1), ((0, 0), (12, 0)))
         steps = jnp.float32(x.step_count) / MAX_TERMINATION_STEPS
-        uniform = history, x.color, steps, x.castling_rights, jnp.float32(x.halfmove_count) / 100
-        planes = jnp.concatenate([jnp.ravel(jnp.float32(part)) for part in uniform])
+        clock = jnp.float32(x.halfmove_count) / 100
+        parts = ~repeats, repeats, x.color, steps, x.castling_rights, clock
+        values = jnp.concatenate([jnp.ravel(jnp.float32(part)) for part in parts])
+        # Planes that hold one number. Ending on a reduction stops XLA redoing this for each square.
+        places = np.r_[12:112:14, 13:112:14, 112:119][:, None] == np.arange(119)
+        planes = jnp.max(jnp.where(places, values[:, None], 0), 0)
 
         # A square's last eight pieces fit in a word, four bits each.
         ages = np.arange(0, 32, 4, dtype=np.uint32)

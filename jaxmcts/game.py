@@ -55,7 +55,7 @@ class Extras:
     """A game's optional members, with the defaults that stand in for missing ones.
 
     Attributes:
-        discount: Multiplies the value of the next state, once for each action.
+        discount: Multiplies the value of the next state, at every step.
         end_turn_action: An action id that truncation never cuts while it is legal.
         action_features: `(state, action_id) -> features` of one action.
         position_key: `(state) -> uint32 [W]`, equal only for states that are alike in every way.

@@ -1,0 +1,37 @@
+"""Checks of users' options, made while tracing."""
+
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def count_option(name: str, value: Any, least: int = 1) -> int:
+    """A whole number that fixes array shapes."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} fixes array shapes, so it must be static under jit")
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, got {count}")
+    return count
+
+
+def check_range(name: str, value: Any, most: float = np.inf, *, positive: bool = False) -> None:
+    """Checks that a number, or an array of them, is finite and from 0 to `most`, unless traced."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    numbers = np.asarray(value, np.float64)
+    low = numbers > 0 if positive else numbers >= 0
+    if not np.all(low & (numbers <= most) & np.isfinite(numbers)):
+        limits = "above 0" if positive else "at least 0"
+        limits += " and finite" if most == np.inf else f" and at most {most:g}"
+        raise ValueError(f"{name} must be {limits}, got {value}")
+
+
+def is_static_zero(value: Any) -> bool:
+    """Whether an option is known to be off, so that its code need not be compiled."""
+    return not isinstance(value, jax.core.Tracer) and not np.any(np.asarray(value))

@@ -1,0 +1,222 @@
+"""Runs one piece of per-item tree code in the way that suits the device.
+
+Tree code is written for a *lane*: an index, and values that lead with that index's shape.
+
+- On a CPU the index is a scalar and the items run one by one. XLA compiles such a loop of small
+  operations to a single native function, so no item waits for a deeper one.
+- Elsewhere the index is a vector and the items run in lockstep, by gathers and scatters.
+
+`on` says which lanes are at work. It is plain `True` where that is known while tracing.
+
+XLA repeats a read inside each of its users, and copies the whole table if one of them may run
+after a write. So within one loop body, read a table after writing it, or use what was read only
+for that write or in an inner loop.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmcts.core.kernel import as_one_kernel
+from jaxmcts.core.transforms import loop, vary
+from jaxmcts.shapes import Array, Bool, Int
+
+Carry = TypeVar("Carry")
+Lane = TypeVar("Lane")
+On = Bool[Array, "*lane"] | bool
+
+ONE_BY_ONE_PLATFORM = "cpu"
+
+
+def _scalar_start(table: Array, index: tuple[Any, ...]) -> list[Any]:
+    start = [np.int32(i) if isinstance(i, int) else i for i in index]
+    return start + [np.int32(0)] * (table.ndim - len(index))
+
+
+def _is_scalar(index: tuple[Any, ...]) -> bool:
+    return all(np.ndim(i) == 0 for i in index)
+
+
+def read(tables: Any, *index: Any) -> Any:
+    """`table[index]` of every leaf, for int32 indices that are in range and of one rank."""
+
+    def one(table: Array) -> Array:
+        rest = table.shape[len(index) :]
+        if _is_scalar(index):
+            start, sizes = _scalar_start(table, index), (1,) * len(index) + rest
+            piece = lax.dynamic_slice(table, start, sizes, allow_negative_indices=False)
+            return lax.reshape(piece, rest)
+        if len(index) == 2:  # One index vector saves XLA from joining two.
+            rows, columns = table.shape[:2]
+            return read(table.reshape(rows * columns, *rest), index[0] * columns + index[1])
+        return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jax.tree.map(one, tables)
+
+
+def keep(on: On, new: Any, old: Any) -> Any:
+    """`new` in the lanes that are on, and `old` in the others."""
+    if on is True:
+        return new
+
+    def one(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(on, range(np.ndim(on), np.ndim(a))), a, b)
+
+    return jax.tree.map(one, new, old)
+
+
+def write(tables: Any, index: tuple[Any, ...], values: Any, on: On = True) -> Any:
+    """Sets `table[index]` of every leaf in the lanes that are on, which must not collide."""
+
+    def one(table: Array, value: Any) -> Array:
+        value = jnp.asarray(value, table.dtype)
+        if _is_scalar(index):
+            value = value if on is True else lax.select(on, *vary((value, read(table, *index))))
+            piece, start = lax.expand_dims(value, range(len(index))), _scalar_start(table, index)
+            return lax.dynamic_update_slice(table, piece, start, allow_negative_indices=False)
+        at = (jnp.where(on, index[0], len(table)), *index[1:])
+        return table.at[at].set(value, mode="drop", wrap_negative_indices=False)
+
+    return jax.tree.map(one, tables, values)
+
+
+def add(table: Array, index: tuple[Any, ...], amount: Any, on: On = True) -> Array:
+    """Adds to `table[index]` in the lanes that are on, which must not collide."""
+    return write(table, index, read(table, *index) + amount, on)
+
+
+def for_each(
+    start: Any,
+    stop: Any,
+    step: Callable[[Carry, Int[Array, "*lane"], On], Carry],
+    carry: Carry,
+    *,
+    width: int,
+) -> Carry:
+    """Runs `carry = step(carry, index, on)` for independent items from `start` up to `stop`.
+
+    Args:
+        start: The first index.
+        stop: One past the last.
+        step: The work for one lane.
+        carry: The tables that `step` writes.
+        width: How many items run together in lockstep.
+    """
+
+    def run(stride: int, advance: Callable[[Carry, Array], Carry], carry: Carry) -> Carry:
+        first = vary(jnp.asarray(start, jnp.int32), carry)
+        body = lambda c: (c[0] + stride, advance(c[1], c[0]))  # noqa: E731
+        return loop(lambda c: c[0] < stop, body, (first, carry))[1]
+
+    def one_by_one(carry: Carry) -> Carry:
+        return as_one_kernel(lambda c: run(1, lambda c, i: step(c, i, True), c), carry)
+
+    def block(carry: Carry, first: Array) -> Carry:
+        index = first + lax.iota(np.int32, width)
+        return step(carry, jnp.minimum(index, stop - 1), index < stop)
+
+    def lockstep(carry: Carry) -> Carry:
+        if isinstance(start, int) and isinstance(stop, int) and stop - start == width:
+            return step(carry, vary(start + lax.iota(np.int32, width), carry), True)
+        return run(width, block, carry)
+
+    carry = vary(carry, (start, stop))
+    return lax.platform_dependent(carry, default=lockstep, **{ONE_BY_ONE_PLATFORM: one_by_one})
+
+
+def repeat(
+    going: Callable[[Lane], Bool[Array, "*lane"]],
+    step: Callable[[Carry, Lane, On], tuple[Carry, Lane]],
+    tables: Carry,
+    lane: Lane,
+) -> tuple[Carry, Lane]:
+    """Runs `tables, lane = step(tables, lane, on)` in each lane for as long as `going(lane)`."""
+
+    def body(carry: tuple[Carry, Lane]) -> tuple[Carry, Lane]:
+        on = going(carry[1])
+        tables, lane = step(*carry, on if on.ndim else True)
+        return tables, keep(on, lane, carry[1]) if on.ndim else lane
+
+    return loop(lambda carry: going(carry[1]).any(), body, (tables, lane))
+
+
+def when(on: On, step: Callable[[Carry, On], Carry], tables: Carry) -> Carry:
+    """Runs `tables = step(tables, on)`. A single lane that is off skips it."""
+    if np.ndim(on) or on is True:
+        return step(tables, on)
+    # Not `lax.cond`: its branches may copy the tables, and before jax 0.12 may abort a kernel.
+    return loop(lambda c: c[0], lambda c: (~c[0], step(c[1], True)), (on, tables))[1]
+
+
+def running_sum(values: Int[Array, "*lane K"]) -> Int[Array, "*lane K"]:
+    """The cumulative sum along the last axis."""
+    if values.ndim > 1:
+        return lax.cumsum(values, values.ndim - 1)
+
+    def step(total: Array, value: Array) -> tuple[Array, Array]:
+        return (total + value,) * 2
+
+    return lax.scan(step, vary(jnp.zeros((), values.dtype), values), values)[1]
+
+
+def for_each_true(
+    mask: Bool[Array, "*lane K"],
+    step: Callable[[Carry, Any, Int[Array, "*sub"], On], Carry],
+    carry: Carry,
+    lane: Any,
+) -> Carry:
+    """Runs `carry = step(carry, lane, k, on)` as a lane of its own for each true `mask[k]`.
+
+    Leaves of `lane` with a last axis of `K` arrive as their element `k`, and the rest unchanged.
+    """
+    width = mask.shape[-1]
+    if mask.ndim > 1:
+        flat = lambda x: jnp.broadcast_to(x.reshape(len(x), -1), mask.shape).ravel()  # noqa: E731
+        edge = flat(lax.broadcasted_iota(np.int32, mask.shape, 1))
+        return step(carry, jax.tree.map(flat, lane), edge, mask.ravel())
+
+    def note(found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        k, count, edges = found
+        return k + 1, count + read(mask, k).astype(jnp.int32), write(edges, (count,), k)
+
+    def visit(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        k = read(edges, state[0])
+        picked = jax.tree.map(lambda x: read(x, k) if x.ndim else x, lane)
+        return state[0] + 1, step(state[1], picked, k, True)
+
+    zero = jnp.int32(0)
+    _, count, edges = loop(lambda f: f[0] < width, note, (zero, zero, zero.repeat(width)), mask)
+    return loop(lambda state: state[0] < count, visit, (zero, carry))[1]
+
+
+def claim(counts: Int[Array, "G"], group: Int[Array, "*lane"], on: On) -> tuple[Array, Array]:
+    """Gives each lane that is on the next free number of its group: `(counts, numbers)`."""
+    if group.ndim == 0:
+        counts = add(counts, (group,), 1, on)
+        return counts, read(counts, group) - 1
+    key = jnp.where(on, group, len(counts))
+    order = jnp.argsort(key, stable=True)
+    sizes = jnp.zeros_like(counts).at[key].add(1, mode="drop")
+    starts = running_sum(sizes[None])[0] - sizes
+    place = jnp.zeros_like(group).at[order].set(lax.iota(np.int32, len(group)))
+    return counts + sizes, place + read(counts - starts, group)
+
+
+def append(items: Any, length: Int[Array, ""], values: Any, on: On) -> tuple[Any, Int[Array, ""]]:
+    """Appends each lane's values, where it is on, to arrays that have a spare place at the end."""
+    shape = np.shape(jax.tree.leaves(values)[0])
+    count = jnp.broadcast_to(jnp.asarray(on, jnp.int32), shape)
+    if not shape:
+        return write(items, (length,), values), length + count
+    ends = length + lax.cumsum(count)
+    return write(items, (ends - 1,), values, on), ends[-1]
+
+
+def copy_entry(tables: Any, source: tuple[Any, ...], target: tuple[Any, ...], on: On) -> Any:
+    """Copies `table[source]` to `table[target]` in every leaf."""
+    values = read(tables, *source)
+    return write(tables, target, values, on)

@@ -1,0 +1,132 @@
+"""Keeps searches fast and well typed under `vmap`, `grad` and `shard_map`."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxmcts.shapes import Array, Bool
+
+Carry = TypeVar("Carry")
+
+
+def vary(tree: Carry, like: Any = ()) -> Carry:
+    """Marks every leaf as varying over each `shard_map` axis that a leaf here or in `like` does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+
+    def axes_of(x: Any) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset().union(*map(axes_of, jax.tree.leaves((tree, like))))
+
+    def cast(x: Array) -> Array:
+        missing = tuple(sorted(axes - axes_of(x)))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def loop(
+    condition: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry, like: Any = ()
+) -> Carry:
+    """`lax.while_loop`, for a carry whose leaves may come to depend on each other and on `like`."""
+    return lax.while_loop(condition, lambda c: vary(body(c), c), vary(carry, like))
+
+
+@custom_vmap
+def anywhere(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
+    """Whether any flag is set, across `vmap` axes too.
+
+    A loop whose condition is batched selects between the old and new carry at every step. With
+    this condition it runs on for everyone instead, so its body must leave finished work alone.
+    """
+    return jnp.any(flags)
+
+
+anywhere.def_vmap(lambda size, batched, flags: (anywhere(flags), False))
+
+
+def _merge(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def _split(tree: Any, groups: int) -> Any:
+    return jax.tree.map(lambda x: x.reshape(groups, x.shape[0] // groups, *x.shape[1:]), tree)
+
+
+def fold_vmap(function: Callable[..., Carry], batch: Any, *shared: Any) -> Carry:
+    """Calls `function(batch, *shared)`, so that `vmap` lengthens the batch instead of adding axes.
+
+    Every leaf of `batch` and of the result leads with the batch axis, and `function` closes over
+    no tracer. Where `shared` is mapped there is no common batch, and the calls run in turn.
+    """
+    folded = custom_vmap(function)
+
+    @folded.def_vmap
+    def rule(size: int, mapped: Any, *arguments: Any) -> tuple[Any, Any]:
+        def spread(x: Array, is_mapped: bool) -> Array:
+            return x if is_mapped else lax.broadcast(x, (size,))
+
+        def call_at(index: Array) -> Any:
+            return folded(*jax.tree.map(lambda x, m: x[index] if m else x, arguments, mapped))
+
+        mapped = tuple(mapped)
+        if size == 0 or any(jax.tree.leaves(mapped[1:])):
+            result = lax.map(call_at, jnp.arange(size))
+        else:
+            longer = _merge(jax.tree.map(spread, arguments[0], mapped[0]))
+            result = _split(folded(longer, *arguments[1:]), size)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return folded(batch, *shared)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Captured:
+    """A function of rows, traced, with the arrays that it closed over as its pytree leaves."""
+
+    closures: dict[int, list[Array]]  # By row count.
+    jaxprs: tuple[tuple[int, Any], ...] = dataclasses.field(metadata={"static": True})
+    result: Any = dataclasses.field(metadata={"static": True})
+    reads: tuple[bool, ...] = dataclasses.field(metadata={"static": True})  # By argument.
+
+    def __call__(self, *rows: Any) -> Any:
+        """Applies the function to a row count that was captured, or to a multiple of one."""
+        leaves = jax.tree.leaves(rows)
+        count = len(leaves[0])
+        size, jaxpr = next((n, j) for n, j in reversed(self.jaxprs) if count % n == 0)
+
+        def call(leaves: list[Array]) -> list[Array]:
+            return jax.core.eval_jaxpr(jaxpr, self.closures[size], *leaves)
+
+        if count == size:
+            return self.result.unflatten(call(leaves))
+        return self.result.unflatten(_merge(jax.vmap(call)(_split(leaves, count // size))))
+
+
+def capture(function: Callable[..., Any], row: tuple[Any, ...], sizes: Iterable[int]) -> Captured:
+    """Traces `function` now, for each number of rows, and cuts the gradient to its closure.
+
+    Args:
+        function: Takes and returns pytrees whose leaves lead with the row axis.
+        row: The arguments for one row. Only their types matter.
+        sizes: The row counts.
+    """
+    closures, jaxprs = {}, []
+    for size in sorted(set(sizes)):
+        rows = jax.tree.map(lambda x, n=size: lax.broadcast(x, (n,)), row)
+        # JAX caches traces by function, so a new one sees what the closure holds today.
+        closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*rows)  # noqa: PLW0108
+        closures[size] = lax.stop_gradient([jnp.asarray(x) for x in closed.consts])
+        jaxprs.append((size, closed.jaxpr))
+    _, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
+    by_argument = jax.tree.structure(row).unflatten(used)
+    reads = tuple(any(jax.tree.leaves(flags)) for flags in by_argument)
+    return Captured(closures, tuple(jaxprs), jax.tree.structure(shapes), reads)

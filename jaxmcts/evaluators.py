@@ -1,0 +1,83 @@
+"""Evaluators that need no training."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcts.core.checks import count_option
+from jaxmcts.core.engine import seeds_of
+from jaxmcts.core.lanes import keep
+from jaxmcts.core.leaves import Evaluator, Leaves
+from jaxmcts.core.model import GameModel
+from jaxmcts.core.rows import best, mix_bits, own_value, unit_interval
+from jaxmcts.core.transforms import anywhere, loop
+from jaxmcts.core.tree import CHANCE, TERMINAL, has
+from jaxmcts.game import Game
+from jaxmcts.shapes import Array, Float, Int, UInt
+
+
+def uniform_evaluator(game: Game) -> Evaluator:
+    """Equal priors and the value 0, so that a search learns from rewards alone."""
+    players = () if game.num_players <= 2 else (game.num_players,)
+
+    def evaluate(leaves: Leaves) -> tuple[Array, Array]:
+        logits = jnp.zeros(leaves.action_mask.shape, jnp.float32)
+        return logits, jnp.zeros((len(logits), *players), jnp.float32)
+
+    return evaluate
+
+
+def _uniforms(seeds: UInt[Array, "L"], like: Array) -> Float[Array, "L K"]:
+    return unit_interval(mix_bits(seeds[:, None], jax.lax.broadcasted_iota("int32", like.shape, 1)))
+
+
+def _random_action(model: GameModel, state: Any, flags: Array, seeds: Array) -> Int[Array, "L"]:
+    """A uniformly drawn legal action, or an outcome drawn by its probability."""
+    legal = model.legal_actions(state)
+    action = best(jnp.where(legal, _uniforms(seeds, legal), -1))[0]
+    if model.extras.is_chance:
+        chance = has(flags, CHANCE)
+        odds = keep(chance, model.outcome_probabilities(state), 1)
+        action = jnp.where(chance, best(odds / -jnp.log(_uniforms(seeds, odds)))[0], action)
+    return action
+
+
+def rollout_evaluator(game: Game, *, num_rollouts: int = 1, max_steps: int = 1000) -> Evaluator:
+    """Equal priors, and as value the mean return of random play.
+
+    Args:
+        game: The rules.
+        num_rollouts: Games played from each leaf.
+        max_steps: Steps after which a game is left, with the rewards that it has paid so far.
+    """
+    model, uniform = GameModel(game), uniform_evaluator(game)
+    count = count_option("num_rollouts", num_rollouts)
+    max_steps = count_option("max_steps", max_steps)
+
+    def evaluate(leaves: Leaves) -> tuple[Array, Array]:
+        state, seeds = jax.tree.map(
+            lambda x: x.repeat(count, 0), (leaves.state, seeds_of(leaves.key))
+        )
+        seeds = mix_bits(seeds, jnp.arange(len(seeds), dtype=jnp.int32) % count)
+
+        def going(carry: Any) -> Array:
+            return (carry[0] < max_steps) & anywhere(~has(carry[2], TERMINAL))
+
+        def play(carry: Any) -> Any:
+            steps, state, flags, total, scale = carry
+            live = ~has(flags, TERMINAL)
+            action = _random_action(model, state, flags, mix_bits(seeds, steps))
+            node = model.arrive(state, jnp.where(live, action, -1))
+            total = keep(live, total + scale[:, None] * node.reward, total)
+            return steps + 1, node.state, node.flags, total, scale * node.discount
+
+        start = model.describe(state)
+        zero, one = jnp.zeros_like(start.reward), jnp.ones_like(start.discount)
+        total = loop(going, play, (jnp.int32(0), state, start.flags, zero, one), seeds)[3]
+        value = total.reshape(len(leaves.to_play), count, -1).mean(1)
+        return uniform(leaves)[0], own_value(
+            value, leaves.to_play
+        ) if game.num_players <= 2 else value
+
+    return evaluate

@@ -1,0 +1,59 @@
+"""Runs the tree engine on a game, from new roots or from trees to continue."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcts.core import engine
+from jaxmcts.core.checks import count_option
+from jaxmcts.core.leaves import Evaluator
+from jaxmcts.core.model import GameModel
+from jaxmcts.core.transforms import capture, vary
+from jaxmcts.core.tree import Arrival, Evaluation, Tree, resize
+from jaxmcts.shapes import Array, Bool, Int, Key
+
+
+class Growth(NamedTuple):
+    """What `grow` spent."""
+
+    calls: Int[Array, ""]
+    rows: Int[Array, ""]
+    full: Bool[Array, "T"]
+
+
+def starting_tree(model: GameModel, roots: Any, num_simulations: int, capacity: int | None) -> Tree:
+    """Trees with `capacity` nodes, or by default with room for every simulation."""
+    if capacity is not None:
+        capacity = count_option("capacity", capacity)
+    if isinstance(roots, Tree):
+        return resize(roots, capacity or roots.capacity + num_simulations)
+    return model.plant(roots, capacity or num_simulations)
+
+
+def grow(
+    model: GameModel,
+    evaluate: Evaluator,
+    tree: Tree,
+    rule: engine.Rule,
+    keys: Key[Array, "T"],
+    num_simulations: int,
+    slots: int = 1,
+) -> tuple[Tree, Growth]:
+    """Adds simulations to the trees, with up to `slots` leaves of each in one evaluator call."""
+    padding = model.padding()
+
+    def expand(state: Any, action: Array, keys: Array) -> tuple[Arrival, Evaluation]:
+        node = model.arrive(state, action)
+        return node, model.evaluation(evaluate, padding, node.state, node.flags, keys)
+
+    tree, keys = vary((tree, keys), rule)
+    count = len(keys) * slots
+    row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.action[0, 0], keys[0])
+    captured = capture(expand, row, [count])
+    chance = model.extras.is_chance is not None
+    grown, calls = engine.simulate(
+        vary(tree, captured), rule, captured, keys, num_simulations, slots=slots, chance=chance
+    )
+    full = jnp.less(grown.visits[:, 0] - tree.visits[:, 0], num_simulations)
+    return grown, Growth(calls, calls * count, full)

@@ -1,0 +1,229 @@
+"""Gumbel search: sequential halving at the root, and an improved policy below it."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxmcts.core import lanes
+from jaxmcts.core.batch import Batch, flatten_roots, run_flat
+from jaxmcts.core.checks import check_range, count_option
+from jaxmcts.core.engine import Node, root_node
+from jaxmcts.core.leaves import Evaluator, masked_prior
+from jaxmcts.core.model import GameModel
+from jaxmcts.core.noise import Keys, gumbel_noise, root_mask
+from jaxmcts.core.result import SearchResult, restore, summarize
+from jaxmcts.core.rows import reduce_together
+from jaxmcts.core.tree import Tree, root_edges
+from jaxmcts.game import Game
+from jaxmcts.search.growth import grow, starting_tree
+from jaxmcts.shapes import Array, Bool, Float, Int
+
+_TINY = float(np.finfo(np.float32).tiny)
+_LOWEST_LOGIT = -1e9
+
+
+class QTransform(Protocol):
+    """Puts a node's returns on the scale of logits. A pytree whose leaves lead with `T`."""
+
+    def __call__(self, node: Node) -> Float[Array, "*lane K"]:
+        """A number for every edge, visited or not."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CompletedQ:
+    """`(maxvisit_init + most visits) * value_scale * Q`, with the node's value for a missing Q."""
+
+    value_scale: Float[Array, "T"]
+    maxvisit_init: Float[Array, "T"]
+    epsilon: Float[Array, "T"]
+    rescale: bool = dataclasses.field(default=True, metadata={"static": True})
+    """Whether each node's Q-values are first stretched to span 0 to 1."""
+    mix: bool = dataclasses.field(default=True, metadata={"static": True})
+    """Whether the node's value blends its estimate with its visited edges' prior-weighted mean."""
+
+    def __call__(self, node: Node) -> Float[Array, "*lane K"]:
+        edges = node.edges
+        seen, visits, q = edges.visits > 0, edges.visits.astype(jnp.float32), edges.q_value
+        prior = jnp.where(seen, jnp.maximum(edges.prior, 1e-30), 0)
+        count, most, mass, weighted, low, high, fewest = reduce_together(
+            ("sum", visits),
+            ("max", visits),
+            ("sum", prior),
+            ("sum", prior * q),
+            ("min", jnp.where(seen, q, jnp.inf)),
+            ("max", jnp.where(seen, q, -jnp.inf)),
+            ("min", visits),
+        )
+        value = node.estimate
+        if self.mix:
+            value = (value + count * (weighted / jnp.maximum(mass, _TINY))) / (count + 1)
+        q = jnp.where(seen, q, value)
+        if self.rescale:
+            # A row without a legal action is completed too, so it widens the span as in mctx.
+            low = jnp.where(fewest > 0, low, jnp.minimum(low, value))
+            high = jnp.where(fewest > 0, high, jnp.maximum(high, value))
+            q = (q - low) / jnp.maximum(high - low, self.epsilon[..., None])
+        return (self.maxvisit_init[..., None] + most) * self.value_scale[..., None] * q
+
+
+@functools.cache
+def _halving_schedule(most_considered: int, simulations: int) -> np.ndarray:
+    """`[m, i]`: with `m` candidates, simulation `i` goes to one that has had this many."""
+    table = np.tile(np.arange(max(simulations, 1), dtype=np.int32), (most_considered + 1, 1))
+    for candidates in range(2, most_considered + 1):
+        phases, alive, done, sweep = math.ceil(math.log2(candidates)), candidates, 0, 0
+        while done < simulations:
+            sweeps = max(1, simulations // (phases * alive))
+            phase = np.repeat(np.arange(sweep, sweep + sweeps), alive)[: simulations - done]
+            table[candidates, done : done + len(phase)] = phase
+            done, sweep, alive = done + len(phase), sweep + sweeps, max(2, alive // 2)
+    return table
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GumbelRule:
+    """The selection rules of Danihelka et al., 2022."""
+
+    transform: QTransform
+    noise: Float[Array, "T K"]
+    candidates: Int[Array, "T"]
+    earlier_visits: Int[Array, "T K"]
+    """What the root's edges had before this search, which halving does not count."""
+    earlier_root_visits: Int[Array, "T"]
+    was_evaluated: Bool[Array, "T"]
+    most_considered: int = dataclasses.field(metadata={"static": True})
+    simulations: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def start(
+        cls,
+        tree: Tree,
+        transform: QTransform,
+        noise: Float[Array, "T K"],
+        legal: Bool[Array, "T K"],
+        most_considered: int,
+        simulations: int,
+    ) -> "GumbelRule":
+        """The rule for `simulations` more, of which an unevaluated root takes one."""
+        most_considered = min(most_considered, legal.shape[-1])
+        candidates = jnp.minimum(legal.sum(-1, dtype=jnp.int32), most_considered)
+        visits = tree.visits[:, 0]
+        earlier = root_edges(tree).visits, jnp.maximum(visits, 1), visits > 0
+        return cls(transform, noise, candidates, *earlier, most_considered, simulations)
+
+    def _improved_logits(self, node: Node) -> Float[Array, "*lane K"]:
+        prior = node.edges.prior
+        logits = jnp.where(prior > 0, jnp.log(jnp.maximum(prior, _TINY)), _LOWEST_LOGIT)
+        return logits + self.transform(node)
+
+    def _contest(self, node: Node, logits: Array, visits: Int[Array, "*lane"]) -> Array:
+        """The scores of the root edges that have had this many visits in this search."""
+        eligible = node.edges.visits - self.earlier_visits == visits[..., None]
+        return jnp.where(eligible & node.edges.legal, self.noise + logits, -jnp.inf)
+
+    def score(self, node: Node) -> Float[Array, "*lane K"]:
+        logits = self._improved_logits(node)
+
+        def at_root() -> Array:
+            budgets = max(self.simulations - 1, 1), self.simulations
+            tables = [_halving_schedule(self.most_considered, n) for n in budgets]
+            schedule = np.concatenate(
+                [np.pad(tables[0], [(0, 0), (0, budgets[1] - budgets[0])]), tables[1]]
+            )
+            row = self.candidates + self.was_evaluated.astype(jnp.int32) * len(tables[0])
+            done = node.visits[..., 0].astype(jnp.int32) - self.earlier_root_visits
+            due = lanes.read(jnp.asarray(schedule), row, jnp.clip(done, 0, self.simulations - 1))
+            return self._contest(node, logits, due)
+
+        def below_root() -> Array:
+            visits = node.edges.visits.astype(jnp.float32)
+            masked = jnp.where(node.edges.legal, logits, -jnp.inf)
+            top, count = reduce_together(("max", masked), ("sum", visits))
+            weights = jnp.exp(masked - top)
+            return weights / reduce_together(("sum", weights))[0] - visits / (1 + count)
+
+        return lanes.keep(node.is_root, at_root(), below_root())
+
+    def decide(self, tree: Tree) -> tuple[Int[Array, "T"], Float[Array, "T K"]]:
+        """The edge that won the halving, and the improved policy."""
+        node = root_node(tree)
+        logits = self._improved_logits(node)
+        most = (node.edges.visits - self.earlier_visits).max(-1)
+        edge = jnp.argmax(self._contest(node, logits, most), -1).astype(jnp.int32)
+        return edge, jnp.maximum(masked_prior(logits, node.edges.legal), 0)
+
+
+def completed_q(batch: Batch, value_scale: Any, maxvisit_init: Any) -> CompletedQ:
+    """Checks users' values."""
+    options = {"value_scale": value_scale, "maxvisit_init": maxvisit_init, "epsilon": 1e-8}
+    for name, value in options.items():
+        check_range(name, value)
+    return CompletedQ(*(batch.option(name, value) for name, value in options.items()))
+
+
+def gumbel(
+    game: Game,
+    evaluate: Evaluator,
+    roots: Any,
+    key: Array,
+    *,
+    num_simulations: int,
+    max_considered_actions: int = 16,
+    gumbel_scale: ArrayLike = 1.0,
+    value_scale: ArrayLike = 0.1,
+    maxvisit_init: ArrayLike = 50.0,
+    max_actions: int | None = None,
+    truncate: str = "prior",
+    capacity: int | None = None,
+) -> SearchResult:
+    """Searches as in Gumbel AlphaZero (Danihelka et al., 2022), which suits small budgets.
+
+    Candidates are sampled from the prior without replacement, and halved in phases by
+    `gumbel + logit + sigma(Q)`, where `sigma(Q)` is `(maxvisit_init + most visits) * value_scale`
+    times the node's Q-values stretched to span 0 to 1. So values may have any scale.
+
+    Args:
+        game: The rules.
+        evaluate: `leaves -> (logits, value)`.
+        roots: States of any batch shape, or a `Tree` to continue.
+        key: One key, or one a root.
+        num_simulations: New simulations a root. A new root's own evaluation is one of them.
+        max_considered_actions: Candidates at the root.
+        gumbel_scale: The size of the noise. 0 plays without any.
+        value_scale: See `sigma` above.
+        maxvisit_init: See `sigma` above.
+        max_actions: Edges stored a node. None cuts nothing.
+        truncate: Keep the highest logits ("prior"), or the lowest ids ("prefix").
+        capacity: Nodes a tree, as in `puct`.
+
+    Returns:
+        A result whose `action` won the halving, and whose `policy` is
+        `softmax(logit + sigma(Q))`.
+    """
+    model = GameModel(game, max_actions, truncate)
+    num_simulations = count_option("num_simulations", num_simulations)
+    considered = count_option("max_considered_actions", max_considered_actions)
+    check_range("gumbel_scale", gumbel_scale)
+    batch, roots = flatten_roots(model, roots)
+
+    def search(roots: Any, keys: Keys, scale: Array, transform: CompletedQ) -> SearchResult:
+        tree = starting_tree(model, roots, num_simulations, capacity)
+        legal = root_mask(model, tree)
+        noise = scale[:, None] * gumbel_noise(keys.noise, legal)
+        rule = GumbelRule.start(tree, transform, noise, legal, considered, num_simulations)
+        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations)
+        return summarize(tree, game.num_actions, *rule.decide(tree), *growth)
+
+    options = (
+        batch.option("gumbel_scale", gumbel_scale),
+        completed_q(batch, value_scale, maxvisit_init),
+    )
+    return restore(batch, run_flat(search, batch, roots, Keys.split(batch.keys(key)), *options))

@@ -23,6 +23,8 @@ class Status(enum.IntEnum):
     """The tree filled before the simulations were spent: raise `capacity`."""
     CHANCE_ROOT = 8
     """Chance moves at the root. `action` is -1, and `value` is the expectation."""
+    INCONSISTENT_WORLD = 16
+    """`belief_search` left out a world that contradicts the view."""
 
 
 class Stats(NamedTuple):

@@ -8,6 +8,7 @@ from jaxmcts.core.tree import Tree
 from jaxmcts.evaluators import rollout_evaluator, uniform_evaluator
 from jaxmcts.game import Game
 from jaxmcts.inspection import principal_variation, search_memory, tree_bytes
+from jaxmcts.search.belief import belief_search
 from jaxmcts.search.gumbel import gumbel
 from jaxmcts.search.puct import puct
 from jaxmcts.search.reuse import advance, new_tree
@@ -24,6 +25,7 @@ __all__ = [
     "Tree",
     "Truncation",
     "advance",
+    "belief_search",
     "check_game",
     "gumbel",
     "new_tree",

@@ -1,5 +1,6 @@
 """Functional tree search for JAX."""
 
+from jaxmcts import pool
 from jaxmcts.conformance import check_game
 from jaxmcts.core.leaves import Evaluator, Leaves
 from jaxmcts.core.posterior import regularized_posterior, softmax_posterior
@@ -8,6 +9,7 @@ from jaxmcts.core.tree import Tree
 from jaxmcts.evaluators import rollout_evaluator, uniform_evaluator
 from jaxmcts.game import Game
 from jaxmcts.inspection import principal_variation, search_memory, tree_bytes
+from jaxmcts.pool.host import MctsPool
 from jaxmcts.search.belief import belief_search
 from jaxmcts.search.gumbel import gumbel
 from jaxmcts.search.puct import puct
@@ -19,6 +21,7 @@ __all__ = [
     "Evaluator",
     "Game",
     "Leaves",
+    "MctsPool",
     "SearchResult",
     "Stats",
     "Status",
@@ -29,6 +32,7 @@ __all__ = [
     "check_game",
     "gumbel",
     "new_tree",
+    "pool",
     "principal_variation",
     "puct",
     "regularized_posterior",

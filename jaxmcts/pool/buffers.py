@@ -1,0 +1,30 @@
+"""Checks arrays that a caller supplies to be filled."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+Spec = dict[str, dict[str, Any]]
+"""`{name: {"shape": tuple, "dtype": np.dtype}}`."""
+
+
+def check_buffers(buffers: Mapping[str, np.ndarray], spec: Spec) -> None:
+    """Raises `ValueError` unless every array of `spec` can be written, and none overlaps another."""
+    if missing := [name for name in spec if name not in buffers]:
+        raise ValueError(f"buffers lack {', '.join(missing)}")
+    if unknown := [repr(name) for name in buffers if name not in spec]:
+        raise ValueError(f"buffers hold {', '.join(unknown)}, which the spec does not list")
+    for name, array in buffers.items():
+        if not isinstance(array, np.ndarray):
+            raise ValueError(f"buffer {name} must be a NumPy array, not {type(array).__name__}")
+        for quality, expected in spec[name].items():
+            if (found := getattr(array, quality)) != expected:
+                raise ValueError(f"buffer {name} must have {quality} {expected}, but has {found}")
+        for quality, flag in (("writable", "W"), ("C-contiguous", "C"), ("aligned", "A")):
+            if not array.flags[flag]:  # type: ignore[index]
+                raise ValueError(f"buffer {name} must be {quality}")
+    for first, second in itertools.combinations(buffers, 2):
+        if np.may_share_memory(buffers[first], buffers[second]):  # Exact for contiguous arrays.
+            raise ValueError(f"buffers {first} and {second} overlap")

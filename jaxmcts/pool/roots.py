@@ -1,0 +1,102 @@
+"""Reads the pool's roots, and moves them on."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxmcts.core.batch import Batch
+from jaxmcts.core.checks import check_range
+from jaxmcts.core.lanes import keep
+from jaxmcts.core.result import root_value, tempered, visit_shares
+from jaxmcts.core.tree import CHANCE, NO_EDGE, TERMINAL, has, root_edges
+from jaxmcts.pool.backup import abort_search
+from jaxmcts.pool.state import Pool
+from jaxmcts.search.reuse import can_play, move_roots
+from jaxmcts.shapes import Array, Bool, Float, Int
+
+
+class RootPolicy(NamedTuple):
+    """The completed work at each root, by row of `action_id`."""
+
+    action_id: Int[Array, "T K"]
+    """Ascending. -1 pads a truncated list, and fills the rows of a terminal or chance root."""
+    action_mask: Bool[Array, "T K"]
+    visit_count: Int[Array, "T K"]
+    policy: Float[Array, "T K"]
+    """The tempered visit shares. Before any visit the prior stands in, and before that, uniform."""
+    root_value: Float[Array, "T"]
+    """The mean of the root's backups, for its mover."""
+    root_visit_count: Int[Array, "T"]
+    """The root's own evaluation included."""
+    root_player: Int[Array, "T"]
+    total_legal_action_count: Int[Array, "T"]
+    action_truncated: Bool[Array, "T"]
+
+
+def root_policy(pool: Pool, temperature: ArrayLike = 1.0) -> RootPolicy:
+    """Reads the roots. Pending leaves are never counted.
+
+    Args:
+        pool: The pool.
+        temperature: One number, or one a tree. `policy` is proportional to
+            `visits ** (1 / temperature)`. 0 picks the most visits, then the highest prior, then
+            the lowest id.
+    """
+    check_range("temperature", temperature)
+    return _read_roots(pool, Batch(pool.keys.shape).option("temperature", temperature))
+
+
+@jax.jit
+def _read_roots(pool: Pool, temperature: Float[Array, "T"]) -> RootPolicy:
+    tree = pool.tree
+    moves = ~has(tree.flags[:, 0], TERMINAL | CHANCE)
+    rows = pool.model.action_rows(jax.tree.map(lambda x: x[:, 0], tree.state))
+    action_id, mask, total, truncated = keep(moves, tuple(rows), (-1, False, 0, False))
+    edges = jax.tree.map(lambda x: x[:, : pool.model.kept_actions], root_edges(tree))
+    visits = jnp.where(mask, edges.visits, 0)
+    prior = jnp.where(mask, keep(tree.visits[:, 0] > 0, edges.prior, 1), NO_EDGE)
+    return RootPolicy(
+        action_id=action_id,
+        action_mask=mask,
+        visit_count=visits,
+        policy=tempered(visit_shares(visits, prior), prior, temperature),
+        root_value=root_value(tree),
+        root_visit_count=tree.visits[:, 0],
+        root_player=tree.player[:, 0],
+        total_legal_action_count=total,
+        action_truncated=truncated,
+    )
+
+
+@jax.jit
+def illegal_actions(pool: Pool, actions: Int[Array, "T"]) -> Bool[Array, "T"]:
+    """Which actions `advance` would refuse."""
+    return ~can_play(pool.model, pool.tree, actions) & (actions != -1)
+
+
+@jax.jit
+def advance(pool: Pool, actions: Int[Array, "T"]) -> tuple[Pool, Bool[Array, "T"]]:
+    """Moves each root on by an action id, and keeps the subtree below it.
+
+    Every pending leaf is cancelled. At a chance root the action is the outcome, and -1 leaves a
+    tree where it is.
+
+    Returns:
+        The new pool, and which actions were illegal. Those trees stay where they are too.
+    """
+    actions = jnp.asarray(actions)
+    if actions.shape not in ((), pool.keys.shape) or not jnp.issubdtype(actions.dtype, jnp.integer):
+        raise ValueError(
+            f"actions must be integers of shape [T] = {pool.keys.shape},"
+            f" but are {actions.dtype} {actions.shape}"
+        )
+    actions = jnp.broadcast_to(actions.astype(jnp.int32), pool.keys.shape)
+    moved, pool = can_play(pool.model, pool.tree, actions), abort_search(pool)
+    tree = move_roots(pool.model, pool.tree, actions)
+    # Leaves' keys are folded from visit counts, which start again at a new root.
+    keys = jax.vmap(jax.random.fold_in, (0, None))(pool.keys, np.uint32(2**32 - 1))
+    keys, inherited = keep(moved, (keys, tree.visits[:, 0]), (pool.keys, pool.inherited))
+    return pool.replace(tree=tree, keys=keys, inherited=inherited), illegal_actions(pool, actions)

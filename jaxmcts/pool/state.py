@@ -1,0 +1,238 @@
+"""The pool's pytree: how it is made, resized and measured."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmcts.core import engine
+from jaxmcts.core import tree as trees
+from jaxmcts.core.batch import Batch, flatten_roots
+from jaxmcts.core.checks import count_option
+from jaxmcts.core.engine import Pending
+from jaxmcts.core.model import GameModel, Probe
+from jaxmcts.core.noise import Keys
+from jaxmcts.core.transforms import vary
+from jaxmcts.core.tree import MAX_NODES, TERMINAL, Arrival, Tree, has
+from jaxmcts.game import Game
+from jaxmcts.search.growth import starting_tree
+from jaxmcts.search.puct import PuctRule
+from jaxmcts.shapes import Array, Bool, Int, Key, UInt
+
+
+class Slots(NamedTuple):
+    """What is kept of each pending leaf until its backup, tree by tree."""
+
+    leaf_id: UInt[Array, "TS 2"]
+    arrival: Arrival
+    probe: Probe | None
+    """None in a game without chance, where a leaf is its own probe."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """`T` trees with `S` slots each for pending leaves. `tree` can be inspected or continued."""
+
+    tree: Tree
+    pending: Pending
+    slots: Slots
+    rule: PuctRule
+    keys: Key[Array, "T"]
+    inherited: Int[Array, "T"]
+    """The visits that each root had when it became the root."""
+    last_id: UInt[Array, "2"]
+    """No leaf has had a higher id. Ids are 64-bit numbers, low word first."""
+    model: GameModel = dataclasses.field(metadata={"static": True})
+
+    def replace(self, **changes: Any) -> "Pool":
+        """A pool with these fields changed."""
+        return vary(dataclasses.replace(self, **changes))
+
+    @property
+    def slot_mask(self) -> np.uint32:
+        """The low bits of a leaf id, which name its slot."""
+        return np.uint32(2 ** (len(self.slots.leaf_id) - 1).bit_length() - 1)
+
+    @property
+    def pending_count(self) -> Int[Array, "T"]:
+        """Leaves that await their backup."""
+        return self.pending.taken.sum(-1, dtype=jnp.int32)
+
+    @property
+    def room(self) -> Int[Array, "T"]:
+        """How many more leaves fit, once the pending ones have become nodes."""
+        return engine.room(self.tree, self.tree.capacity) - self.pending_count
+
+    @property
+    def finished(self) -> Bool[Array, "T"]:
+        """Where the game is over at the root."""
+        return has(self.tree.flags[:, 0], TERMINAL)
+
+
+class PoolStats(NamedTuple):
+    """Counters for each tree."""
+
+    tree_node_count: Int[Array, "T"]
+    """The root and every leaf that has been backed up."""
+    pending_count: Int[Array, "T"]
+    reserved_node_count: Int[Array, "T"]
+    """Nodes once every pending leaf is backed up."""
+    tree_full: Bool[Array, "T"]
+    """The game goes on, but no further leaf fits: `resize` or `advance`."""
+
+
+def _slot_count(num_trees: int, count: Any) -> int:
+    count = count_option("max_pending_leaves_per_tree", count)
+    if num_trees * count > MAX_NODES:
+        raise ValueError(
+            f"max_pending_leaves_per_tree={count} in {num_trees} trees passes the int32 index range"
+        )
+    return count
+
+
+def _empty_slots(model: GameModel, tree: Tree, keys: Array, count: int) -> tuple[Pending, Slots]:
+    """Free slots hold their tree's root, so that every row is a valid position."""
+    root = Arrival(*jax.tree.map(lambda x: x[:, 0], tree[: len(Arrival._fields)]))
+    probe = None
+    if model.extras.is_chance:
+        probe = model.probe(root.state, root.flags, keys, model.padding())
+    slots = Slots(jnp.zeros((len(keys), 2), jnp.uint32), root, probe)
+    return engine.no_pending(tree, count), jax.tree.map(lambda x: x.repeat(count, 0), slots)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def plant(
+    model: GameModel, capacity: int, slots: int, roots: Any, keys: Array, rule: PuctRule
+) -> Pool:
+    """A pool, from what `prepare` returns."""
+    tree, keys = starting_tree(model, roots, 0, capacity), Keys.split(keys).leaves
+    empty = _empty_slots(model, tree, keys, _slot_count(len(keys), slots))
+    return vary(Pool(tree, *empty, rule, keys, tree.visits[:, 0], jnp.zeros(2, jnp.uint32), model))
+
+
+def prepare(
+    model: GameModel, roots: Any, key: Array, num_trees: int | None, *rule: Any
+) -> tuple[Any, Key[Array, "T"], PuctRule]:
+    """Checks users' roots, key and `PuctRule` options, and gives them the leading axis `T`."""
+    batch, roots = flatten_roots(model, roots)
+    if num_trees is not None:
+        num_trees = count_option("num_trees", num_trees)
+        if batch.shape == ():
+            batch = Batch((num_trees,))
+            roots = jax.tree.map(lambda x: x.repeat(num_trees, 0), roots)
+        elif batch.size != num_trees:
+            raise ValueError(f"num_trees is {num_trees}, but there are {batch.size} roots")
+    if batch.size == 0:
+        raise ValueError("a pool needs at least one root")
+    return roots, batch.keys(key), PuctRule.of(batch, *rule)
+
+
+def init(
+    game: Game,
+    roots: Any,
+    key: Array,
+    *,
+    capacity: int,
+    num_trees: int | None = None,
+    max_actions: int | None = None,
+    c_puct: ArrayLike = 1.5,
+    first_play: str = "parent",
+    max_pending_leaves_per_tree: int = 1,
+    virtual_loss: ArrayLike = 1.0,
+) -> Pool:
+    """Makes a pool. With one pending leaf a tree, it searches as `puct` does with the same key.
+
+    Args:
+        game: The rules.
+        roots: States, or a `Tree` to continue. Any batch shape is flattened to `T`.
+        key: One key, or one a root. It decides chance outcomes and `leaves.key`.
+        capacity: Nodes a tree.
+        num_trees: How many trees to grow from a single root.
+        max_actions: Edges stored a node: the lowest legal ids, and `end_turn_action`.
+        c_puct: As in `puct`.
+        first_play: As in `puct`.
+        max_pending_leaves_per_tree: Leaves of each tree that may await their backup.
+        virtual_loss: What a pending path costs on each of its edges.
+    """
+    model = GameModel(game, max_actions, "prefix")
+    capacity = count_option("capacity", capacity)
+    slots = count_option("max_pending_leaves_per_tree", max_pending_leaves_per_tree)
+    arguments = prepare(model, roots, key, num_trees, c_puct, first_play, virtual_loss)
+    return plant(model, capacity, slots, *arguments)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def with_capacity(pool: Pool, capacity: int) -> Pool:
+    """`resize`, for a capacity that is known to hold every node and pending leaf."""
+
+    def cut(blank: Array, old: Array) -> Array:
+        return lax.slice(old, (0,) * old.ndim, blank.shape).astype(blank.dtype)
+
+    tree = trees.resize(pool.tree, max(capacity, pool.tree.capacity))
+    tree = jax.tree.map(cut, trees.blank_nodes(tree, capacity), tree)
+    change = [(0, 0, 0), (0, capacity - pool.tree.capacity, 0)]
+    paths = jax.tree.map(lambda x: lax.pad(x, *vary((np.int32(0),), x), change), pool.pending.paths)
+    return pool.replace(tree=tree, pending=pool.pending._replace(paths=paths))
+
+
+def resize(pool: Pool, capacity: int) -> Pool:
+    """The same search, pending leaves included, with room for `capacity` nodes a tree.
+
+    Raises:
+        ValueError: A tree needs more, or `capacity` is lowered under `jit`, where that is unknown.
+    """
+    capacity = count_option("capacity", capacity)
+    if capacity < pool.tree.capacity:
+        used = search_stats(pool).reserved_node_count.max()
+        needed = pool.tree.capacity if isinstance(used, jax.core.Tracer) else int(used)
+        if capacity < needed:
+            raise ValueError(f"capacity {capacity} is below the {needed} nodes that a tree needs")
+    return with_capacity(pool, capacity)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def with_slots(pool: Pool, count: int) -> Pool:
+    """The pool with `count` free slots a tree. Pending leaves are cancelled."""
+    tree, _ = engine.cancel(pool.tree, pool.pending, pool.pending.taken)
+    pending, slots = _empty_slots(pool.model, tree, pool.keys, _slot_count(len(pool.keys), count))
+    return pool.replace(tree=tree, pending=pending, slots=slots)
+
+
+def configure_search(
+    pool: Pool,
+    max_pending_leaves_per_tree: int | None = None,
+    virtual_loss: ArrayLike | None = None,
+) -> Pool:
+    """Changes the settings that are given, and keeps the trees.
+
+    Raises:
+        ValueError: Leaves are pending. Under `jit` that cannot be known, and they are cancelled.
+    """
+    waiting, (num_trees, slots) = pool.pending_count.sum(), pool.pending.parent.shape
+    if not isinstance(waiting, jax.core.Tracer) and waiting:
+        raise ValueError(
+            f"the search cannot be configured while leaves are pending ({waiting}):"
+            " back them up, or call abort_search"
+        )
+    if virtual_loss is not None:
+        rule = PuctRule.of(Batch((num_trees,)), 0, pool.rule.first_play, virtual_loss)
+        pool = pool.replace(rule=dataclasses.replace(rule, c_puct=pool.rule.c_puct))
+    if max_pending_leaves_per_tree is not None:
+        slots = _slot_count(num_trees, max_pending_leaves_per_tree)
+    if isinstance(waiting, jax.core.Tracer) or slots != pool.pending.parent.shape[1]:
+        return with_slots(pool, slots)
+    return pool
+
+
+@jax.jit
+def search_stats(pool: Pool) -> PoolStats:
+    """Counts each tree's nodes and pending leaves."""
+    size = pool.tree.size
+    reserved = size + (pool.pending.parent >= 0).sum(-1, dtype=jnp.int32)
+    return PoolStats(size, pool.pending_count, reserved, (pool.room <= 0) & ~pool.finished)

@@ -270,9 +270,11 @@ class Recursion:
         if self.position_key is not None:
             root = jax.tree.map(lambda x: x[0, 0], tree.state)
             seen = nothing_seen(len(ids), len(jax.eval_shape(self.position_key, root)))
-        first_part = Rounds(zero, num_rounds).part(self.capacity)
+        visits = tree.visits.at[:, 0].set(Rounds(zero, num_rounds).part(self.capacity))
         work = Work(
-            tree=tree._replace(visits=tree.visits.at[:, 0].set(first_part)),
+            # The sums are filled in at the end. Carried unchanged, XLA would rebuild their zeros
+            # at every step.
+            tree=tree._replace(visits=visits, **dict.fromkeys(["value_sum", "return_sum"])),
             seed=jnp.zeros(tree.visits.shape, jnp.uint32).at[:, 0].set(seeds_of(self.keys)),
             first_value=values,
             value=values,

@@ -9,38 +9,44 @@ from jax import lax
 from jaxmcts.core.transforms import vary
 from jaxmcts.shapes import Array, Float, Int
 
-_REDUCERS = {"sum": (lax.add, 0), "max": (lax.max, -np.inf), "min": (lax.min, np.inf)}
+_OPERATIONS = {"sum": lax.add, "max": lax.max, "min": lax.min}
+
+
+def _neutral(name: str, dtype: Any) -> np.ndarray:
+    top = np.inf if np.issubdtype(dtype, np.floating) else np.iinfo(dtype).max
+    return np.asarray({"sum": 0, "max": -top, "min": top}[name], dtype)
 
 
 def reduce_together(*requests: tuple[str, Float[Array, "... K"]]) -> list[Float[Array, "... 1"]]:
-    """The "sum", "max" or "min" of each array along its last axis, all in one pass."""
+    """The "sum", "max" or "min" of each array along its last axis, all in one pass.
+
+    On a CPU, XLA vectorises a joint reduction of one long row, and not a single one.
+    """
     arrays = tuple(array for _, array in requests)
-    operations = [_REDUCERS[name][0] for name, _ in requests]
-    starts = tuple(np.float32(_REDUCERS[name][1]) for name, _ in requests)
+    starts = tuple(_neutral(name, array.dtype) for name, array in requests)
 
     def combine(left: Any, right: Any) -> tuple[Array, ...]:
-        return tuple(operation(a, b) for operation, a, b in zip(operations, left, right))
+        return tuple(_OPERATIONS[name](a, b) for (name, _), a, b in zip(requests, left, right))
 
     totals = lax.reduce(vary(arrays), vary(starts, arrays), combine, (arrays[0].ndim - 1,))
     return [total[..., None] for total in totals]
 
 
+def _flip(bits: Array) -> Array:
+    """Converts between a float's bits and an integer, keeping the order."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
 def best(scores: Float[Array, "... K"]) -> tuple[Int[Array, "..."], Float[Array, "..."]]:
-    """The first highest of scores that hold no NaN: its index, and the score."""
+    """The first highest of scores that hold no NaN: its index, and the score.
 
-    def flip(bits: Array) -> Array:  # Between float bits and integers in the same order.
-        return bits ^ (bits >> 31 & 0x7FFFFFFF)
-
-    def combine(left: Any, right: Any) -> tuple[Array, Array]:
-        wins = (left[0] > right[0]) | ((left[0] == right[0]) & (left[1] < right[1]))
-        return lax.max(left[0], right[0]), lax.select(wins, left[1], right[1])
-
-    axis = scores.ndim - 1
-    ranks = flip(lax.bitcast_convert_type(scores, np.int32))
-    operands = vary((ranks, lax.broadcasted_iota(np.int32, scores.shape, axis)))
-    starts = vary((np.int32(-(2**31)), np.int32(0)), scores)
-    rank, index = lax.reduce(operands, starts, combine, (axis,))
-    return index, lax.bitcast_convert_type(flip(rank), np.float32)
+    Two joint reductions over integers have no branch, and take half the time of `argmax`.
+    """
+    ranks = _flip(lax.bitcast_convert_type(scores, np.int32))
+    places = lax.broadcasted_iota(np.int32, scores.shape, scores.ndim - 1)
+    top, last = reduce_together(("max", ranks), ("max", places))
+    first, last = reduce_together(("min", jnp.where(ranks == top, places, last)), ("max", places))
+    return jnp.minimum(first, last)[..., 0], lax.bitcast_convert_type(_flip(top[..., 0]), "float32")
 
 
 def own_value(values: Float[Array, "... V"], player: Int[Array, "..."]) -> Float[Array, "..."]:

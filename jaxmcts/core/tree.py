@@ -186,7 +186,9 @@ def action_of(tree: Tree, t: Array, node: Array, edge: Array) -> Int[Array, "*la
 def of_children(table: Array, t: Array, child: Int[Array, "*lane K"]) -> Array:
     """A node field for each edge's child, and 0 where there is none."""
     values = read(table, t[..., None], jnp.maximum(child, 0))
-    return jnp.where(jnp.expand_dims(child > 0, range(child.ndim, values.ndim)), values, 0)
+    # A product, since a CPU would branch on a selection.
+    present = (child > 0).astype(values.dtype)
+    return values * jnp.expand_dims(present, range(child.ndim, values.ndim))
 
 
 def edges_of(tree: Tree, t: Array, node: Array) -> Edges:

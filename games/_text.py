@@ -1,10 +1,12 @@
 """Move notation and board drawing, shared by the games."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from string import ascii_lowercase
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxmcts.game import Game, State
@@ -36,16 +38,35 @@ def numbered(names: Iterable[str]) -> dict[str, int]:
     return {name: action for action, name in enumerate(names)}
 
 
-def status_line(game: Game, state: State, players: Sequence[Any]) -> str:
+class Facts(NamedTuple):
+    """What the rules say of one position."""
+
+    observation: Any
+    legal: Any
+    mover: Any
+    over: Any
+    rewards: Any
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _facts(game: Game, state: State) -> Facts:
+    members = game.observe, game.legal_actions, game.to_play, game.is_terminal, game.rewards
+    return Facts(*(member(state) for member in members))
+
+
+def facts_of(game: Game, state: State) -> Facts:
+    """NumPy arrays from one compiled call, since drawing a tree takes thousands of positions."""
+    return Facts(*map(np.asarray, _facts(game, state)))
+
+
+def status_line(facts: Facts, players: Sequence[Any]) -> str:
     """Who moves, or who has won."""
-    if not game.is_terminal(state):
-        return f"{players[int(game.to_play(state))]} to play"
-    rewards = np.asarray(game.rewards(state))
-    return f"{players[int(rewards.argmax())]} wins" if rewards.any() else "draw"
+    if not facts.over:
+        return f"{players[int(facts.mover)]} to play"
+    return f"{players[int(facts.rewards.argmax())]} wins" if facts.rewards.any() else "draw"
 
 
-def stones(game: Game, state: State) -> np.ndarray:
-    """X, O or a dot for each cell, from the mover's and the opponent's planes."""
-    planes = np.asarray(game.observe(state)) > 0
-    mover = int(game.to_play(state))
-    return np.select([planes[..., mover], planes[..., 1 - mover]], ["X", "O"], ".")
+def stones(facts: Facts, first_plane: int = 0, blank: str = ".") -> np.ndarray:
+    """X, O or a blank for each cell, from the mover's plane and the opponent's after it."""
+    planes, mover = facts.observation[..., first_plane:] > 0, int(facts.mover)
+    return np.where(planes[..., mover], "X", np.where(planes[..., 1 - mover], "O", blank))

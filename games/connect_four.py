@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmcts.games._bits import Words, pack, read_bits, read_planes, u32, zero_sum
 from jaxmcts.games._symmetry import permute_grid
-from jaxmcts.games._text import name_of, numbered, parse_names, status_line, stones
+from jaxmcts.games._text import facts_of, name_of, numbered, parse_names, status_line, stones
 from jaxmcts.shapes import Array, Bool, Float, Int
 
 _NAMES = "1234567"
@@ -96,8 +96,9 @@ class ConnectFour:
 
     def render(self, state: Words) -> str:
         """The board, with X for player 0."""
-        lines = [" ".join(row) for row in [*stones(self, state), _NAMES]]
-        return "\n".join([*lines, status_line(self, state, "XO")])
+        facts = facts_of(self, state)
+        lines = [" ".join(row) for row in [*stones(facts).tolist(), _NAMES]]
+        return "\n".join([*lines, status_line(facts, "XO")])
 
     def format_move(self, action: int) -> str:
         """The column, from 1."""

@@ -19,7 +19,7 @@ from jaxmcts.games._bits import (
     zero_sum,
 )
 from jaxmcts.games._symmetry import images, permute
-from jaxmcts.games._text import name_of, parse_names, square_name, status_line
+from jaxmcts.games._text import facts_of, name_of, parse_names, square_name, status_line, stones
 from jaxmcts.shapes import Array, Bool, Float, Int
 
 MAX_SIDE = 15
@@ -165,9 +165,8 @@ class DotsAndBoxes:
 
     def render(self, state: Words) -> str:
         """The board, with X in player 0's boxes."""
-        planes = np.asarray(self.observe(state)) > 0
-        mover = int(self.to_play(state))
-        owners = np.select([planes[..., 2 + mover], planes[..., 3 - mover]], ["X", "O"], " ")
+        facts = facts_of(self, state)
+        planes, owners = facts.observation > 0, stones(facts, first_plane=2, blank=" ")
         lines = ["   " + "   ".join(ascii_lowercase[: self.columns + 1])]
         for row, cells in enumerate(planes):
             lines.append(f"{row + 1:2} " + "".join("+---" if c[0] else "+   " for c in cells))
@@ -175,7 +174,7 @@ class DotsAndBoxes:
             boxes = zip(walls, owners[row], strict=True)
             lines.append("   " + "".join(f"{wall} {owner} " for wall, owner in boxes))
         score = f"X {(owners == 'X').sum()}, O {(owners == 'O').sum()}"
-        lines[-1] = f"{score}; {status_line(self, state, 'XO')}"
+        lines[-1] = f"{score}; {status_line(facts, 'XO')}"
         return "\n".join(line.rstrip() for line in lines)
 
     @functools.cached_property

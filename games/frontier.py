@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxmcts.game import MAX_PLAYERS
 from jaxmcts.games._symmetry import images, permute, permute_grid
-from jaxmcts.games._text import name_of, parse_names, square_name, status_line
+from jaxmcts.games._text import facts_of, name_of, parse_names, square_name, status_line
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 
 UNITS = 5
@@ -286,7 +286,8 @@ class Frontier:
 
         A capital is a unit, a small letter an owned tile, # a city and ~ fog.
         """
-        seen = np.asarray(self.view(state, self.to_play(state)).seen | self.is_terminal(state))
+        state, facts = jax.device_get(state), facts_of(self, state)
+        seen = np.asarray(_view(self, state, facts.mover).seen) | facts.over
         cells = []
         for tile, visible in zip(np.asarray(state.tiles), seen, strict=True):
             mark = ("." + (ascii_uppercase if tile & UNIT else ascii_lowercase))[tile & OWNER]
@@ -296,8 +297,8 @@ class Frontier:
             lines.append(f"{number:2} {' '.join(row)}".rstrip())
         counts = zip(ascii_uppercase, state.scores.tolist(), state.units.tolist(), strict=False)
         lines.append(", ".join(f"{name} {score} (units {units})" for name, score, units in counts))
-        status = status_line(self, state, ascii_uppercase)
-        if not self.is_terminal(state):
+        status = status_line(facts, ascii_uppercase)
+        if not facts.over:
             status += f"; round {state.turn // self.num_players + 1} of {self.rounds}"
             status += f"; moves left {MOVES_PER_TURN - state.moves}"
         return "\n".join([*lines, status])
@@ -322,3 +323,6 @@ class Frontier:
         last = square_name(self.size - 1, self.size - 1)
         expected = f"end, or two tiles from a1 to {last} at most {REACH} apart, such as c3d5"
         return parse_names(text.replace("-", ""), r"end|[a-z]\d+[a-z]\d+", ids, expected)
+
+
+_view = jax.jit(Frontier.view, static_argnums=0)

@@ -18,7 +18,15 @@ from jaxmcts.games._bits import (
     zero_sum,
 )
 from jaxmcts.games._symmetry import permute_grid
-from jaxmcts.games._text import name_of, numbered, parse_names, square_name, status_line, stones
+from jaxmcts.games._text import (
+    facts_of,
+    name_of,
+    numbered,
+    parse_names,
+    square_name,
+    status_line,
+    stones,
+)
 from jaxmcts.shapes import Array, Bool, Float, Int
 
 Board = tuple[Array, Array]
@@ -171,13 +179,12 @@ class Othello:
 
     def render(self, state: Words) -> str:
         """The board, with X for black and * for a legal move."""
-        cells = stones(self, state)
-        cells[np.asarray(self.legal_actions(state)).reshape(8, 8)] = "*"
-        lines = [f"{number} {' '.join(row)}" for number, row in enumerate(cells, 1)]
+        facts = facts_of(self, state)
+        cells = stones(facts)
+        cells[facts.legal.reshape(8, 8)] = "*"
+        lines = [f"{number} {' '.join(row)}" for number, row in enumerate(cells.tolist(), 1)]
         score = f"X {(cells == 'X').sum()}, O {(cells == 'O').sum()}"
-        return "\n".join(
-            ["  a b c d e f g h", *lines, f"{score}; {status_line(self, state, 'XO')}"]
-        )
+        return "\n".join(["  a b c d e f g h", *lines, f"{score}; {status_line(facts, 'XO')}"])
 
     def format_move(self, action: int) -> str:
         """The square, such as `f5`."""

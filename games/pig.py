@@ -3,10 +3,11 @@
 import dataclasses
 from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxmcts.games._bits import zero_sum
-from jaxmcts.games._text import name_of, parse_names, status_line
+from jaxmcts.games._text import facts_of, name_of, parse_names, status_line
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 
 ROLL, HOLD = 0, 1
@@ -100,7 +101,8 @@ class Pig:
 
     def render(self, state: PigState) -> str:
         """The scores and the pot."""
-        status = "rolling" if state.rolling else status_line(self, state, "XO")
+        state = jax.device_get(state)
+        status = "rolling" if state.rolling else status_line(facts_of(self, state), "XO")
         return (
             f"X {state.scores[0]}, O {state.scores[1]}, goal {self.goal}; pot {state.pot}; "
             f"turns left {2 * self.turns - state.turn}; {status}"

@@ -16,6 +16,7 @@ from jaxmcts.search.puct import puct
 from jaxmcts.search.reuse import advance, new_tree
 from jaxmcts.search.rmcts import rmcts
 from jaxmcts.truncation import Truncation, truncate_actions, truncation_backend
+from jaxmcts.view import view_tree
 
 __all__ = [
     "Evaluator",
@@ -44,4 +45,5 @@ __all__ = [
     "truncate_actions",
     "truncation_backend",
     "uniform_evaluator",
+    "view_tree",
 ]

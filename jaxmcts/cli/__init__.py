@@ -1,0 +1,63 @@
+"""The `jaxmcts` command. A subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from jaxmcts.cli.options import Parser
+
+_COMMANDS = {
+    "search": "Search a position, and print the best move.",
+    "view": "Search a position, and write its tree as an HTML page.",
+    "play": "Play against the engine in the terminal.",
+    "match": "Play two agents against each other, and print the score and Elo.",
+    "train": "Train a network by self-play. The same command resumes.",
+}
+_TRAIN_EXTRA = ("flax", "optax", "orbax", "rich", "matplotlib")
+
+
+def _start_quickly() -> None:
+    """Settings for a process of our own, most of whose time goes on tracing and compiling."""
+    gc.freeze()  # Or each full collection walks all that JAX imported.
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(cache / "jaxmcts"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _run(argv: Sequence[str]) -> int:
+    parser = Parser(prog="jaxmcts", description="Tree search and AlphaZero training in JAX.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            module = importlib.import_module(f"jaxmcts.cli.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(argv or ["--help"])
+    return module.run(args) or 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, by default the process's own, and returns its exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
+        if "train" not in argv[:1]:
+            _start_quickly()
+    try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except ModuleNotFoundError as error:
+        if (error.name or "").split(".")[0] not in _TRAIN_EXTRA:
+            raise
+        message = f"this needs {error.name}: pip install 'jaxmcts[train]'"
+    except (ValueError, OSError) as error:
+        message = " ".join(str(error).splitlines())
+    print(f"jaxmcts: error: {message}", file=sys.stderr)
+    return 1

@@ -1,0 +1,150 @@
+"""Shares compiled searches between tests, and checks what holds for every result."""
+
+import dataclasses
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import toys
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmcts
+from jaxmcts.core import lanes
+
+ROOTS, STATES, ACTIONS, BUDGET = 64, 512, 4, 64
+SEARCHES = {
+    "puct": jaxmcts.puct,
+    "puct-4-leaves": functools.partial(jaxmcts.puct, leaves_per_call=4),
+    "rmcts": functools.partial(jaxmcts.rmcts, rounds=1),
+    "rmcts-4-rounds": functools.partial(jaxmcts.rmcts, rounds=4),
+    "gumbel": jaxmcts.gumbel,
+}
+every_search = pytest.mark.parametrize("name", SEARCHES)
+three_searches = pytest.mark.parametrize("name", ["puct", "rmcts", "gumbel"])
+both_engines = pytest.mark.parametrize("name", ["puct-4-leaves", "rmcts-4-rounds"])
+_TRACED = "c_puct virtual_loss temperature dirichlet_fraction dirichlet_alpha gumbel_scale".split()
+_DEFAULTS = {
+    "puct": dict(c_puct=1.5, virtual_loss=1.0, temperature=0.0),
+    "rmcts": dict(c_puct=1.0, temperature=0.0),
+    "gumbel": dict(gumbel_scale=1.0),
+}
+
+
+def in_lockstep(on=True):
+    """While it is active, a CPU traces the code that accelerators run."""
+    return mock.patch.object(lanes, "ONE_BY_ONE_PLATFORM", "tpu" if on else "cpu")
+
+
+def keys(count=ROOTS, seed=0):
+    return jax.random.split(jax.random.key(seed), count)
+
+
+def pack(positions, num_players=2, num_actions=ACTIONS, **options):
+    """A toy of the shape that tests share. The roots repeat to fill the batch."""
+    roots = [positions[i % len(positions)] for i in range(ROOTS)]
+    shape = dict(num_actions=num_actions, num_players=num_players, num_states=STATES)
+    return toys.build(roots, **shape, **options)
+
+
+@functools.cache
+def random_toy(num_players=2, num_actions=ACTIONS, most_legal=None, num_outcomes=0, **members):
+    """Some random roots, and their toy."""
+    shape = dict(num_players=num_players, num_actions=num_actions, num_outcomes=num_outcomes)
+    positions = toys.random_positions(num_players, 300, most_legal=most_legal, **shape)[:ROOTS]
+    return positions, pack(positions, **shape, **members)
+
+
+def with_roots(toy, roots):
+    return dataclasses.replace(toy, roots=roots)
+
+
+@functools.cache
+def _compiled(name, lockstep, static):
+    def call(toy, key, traced):
+        with in_lockstep(lockstep):
+            return SEARCHES[name](toy.game, toy.evaluate, toy.roots, key, **dict(static), **traced)
+
+    return jax.jit(call)
+
+
+def run(name, toy, key=None, *, lockstep=False, **options):
+    """Searches a toy, and returns NumPy arrays. New tables or numbers compile nothing."""
+    options = {"num_simulations": BUDGET} | _DEFAULTS[name.split("-")[0]] | options
+    shape = np.shape(toy.roots)
+    traced = {k: np.full(shape, options.pop(k), np.float32) for k in _TRACED if k in options}
+    call = _compiled(name, lockstep, tuple(sorted(options.items())))
+    return jax.device_get(call(toy, keys(*shape) if key is None else key, traced))
+
+
+def pick(result, index):
+    """Some roots of a result."""
+    return jax.tree.map(lambda x: np.asarray(x)[index], result._replace(stats=None))
+
+
+def assert_same(got, expected, tree=False):
+    """The same answers, to rounding."""
+    for field in ("visit_count", "action", "status"):
+        assert_array_equal(getattr(got, field), getattr(expected, field), field, strict=True)
+    for field in ("policy", "value", "q_value"):
+        pair = getattr(got, field), getattr(expected, field)
+        assert_allclose(*pair, atol=1e-4, err_msg=field, strict=True)
+    if tree:
+        for a, b in zip(jax.tree.leaves(got.tree), jax.tree.leaves(expected.tree), strict=True):
+            assert_allclose(a, b, atol=1e-3, strict=True)
+
+
+def children(tree, t, node):
+    """A node's children, by action id."""
+    return {int(tree.action[t, c]): int(c) for c in tree.child[t, node] if c > 0}
+
+
+def assert_sound_tree(toy, tree):
+    """Every node follows from its parent by the rules, and every visit is accounted for."""
+    tables = toy.tables
+    for t, size in enumerate(tree.size):
+        nodes = np.arange(1, size)
+        parent, action, state = tree.parent[t, nodes], tree.action[t, nodes], tree.state[t]
+        assert tree.parent[t, 0] == -1 and np.all((parent >= 0) & (parent < nodes))
+        assert_array_equal(state[nodes], tables.next[state[parent], action])
+        assert np.all(state[:size] != len(tables.next) - 1), "an illegal action was played"
+        rows, edges = np.nonzero(tree.child[t])
+        linked = tree.child[t, rows, edges]
+        assert_array_equal(np.sort(linked), nodes)
+        assert_array_equal(tree.parent[t, linked], rows)
+        ids = edges if tree.action_id is None else tree.action_id[t, rows, edges]
+        assert_array_equal(tree.action[t, linked], ids)
+        live = ~tables.terminal[state[:size]]
+        below = np.bincount(parent, tree.visits[t, nodes], size)
+        assert_array_equal(tree.visits[t, :size][live], 1 + below[live])
+        assert not below[~live].any() and np.all(tree.visits[t, nodes] > 0)
+        assert not tree.visits[t, size:].any()
+
+
+def assert_sound(toy, result, num_simulations=BUDGET):
+    """What every search owes for live roots."""
+    legal = toy.tables.legal[toy.roots]
+    assert not result.status.any()
+    assert np.all(result.action >= 0) and legal[np.arange(len(legal)), result.action].all()
+    assert not result.policy[~legal].any() and not result.visit_count[~legal].any()
+    assert_allclose(result.policy.sum(-1), 1, atol=1e-5)
+    assert_array_equal(result.visit_count.sum(-1), num_simulations - 1)
+    assert_sound_tree(toy, result.tree)
+
+
+def play(game, lines):
+    """The states after these lists of actions."""
+    padded = np.full((max(map(len, lines)), len(lines)), -1, np.int32)
+    for i, line in enumerate(lines):
+        padded[: len(line), i] = line
+
+    def one(actions):
+        def move(state, action):
+            moved = game.step(state, jnp.maximum(action, 0))
+            return jax.tree.map(lambda a, b: jnp.where(action >= 0, a, b), moved, state), None
+
+        return jax.lax.scan(move, game.init(jax.random.key(0)), actions)[0]
+
+    return jax.jit(jax.vmap(one, 1))(padded)

@@ -1,0 +1,107 @@
+"""Times `jaxmcts.muzero` beside mctx, stock and with its backup repaired, on one cheap model."""
+
+import argparse
+import itertools
+
+import jax
+import jax.numpy as jnp
+import mctx
+
+import jaxmcts.muzero
+from benchmarks.peer import variant
+from benchmarks.timing import measure, print_table
+
+POLICIES = {"puct": "muzero_policy", "gumbel": "gumbel_muzero_policy", "rmcts": "rmcts_policy"}
+FEATURES = 16
+
+
+def random_model(roots, actions, embedding):
+    """The parameters of a one-layer recurrent network, and the roots' embeddings."""
+    keys = jax.random.split(jax.random.key(0), 5)
+    shapes = dict(
+        mix=(FEATURES, FEATURES), policy=(FEATURES, actions), heads=(FEATURES, 2)
+    )
+    params = {
+        name: jax.random.normal(key, shape) / FEATURES**0.5
+        for key, (name, shape) in zip(keys, shapes.items())
+    }
+    params["action"] = jax.random.normal(keys[3], (actions, embedding))
+    return params, jax.random.normal(keys[4], (roots, embedding))
+
+
+def searcher(library, policy, simulations):
+    """`(params, embedding, key) -> (action, weights, value)`, with the policy's defaults."""
+
+    def predict(params, embedding):
+        features = embedding[:, :FEATURES]
+        value, reward = jnp.tanh(features @ params["heads"]).T
+        return 2 * features @ params["policy"], value, 0.1 * reward
+
+    def recurrent_fn(params, _, action, embedding):
+        mixed = jnp.tile(embedding[:, :FEATURES] @ params["mix"], embedding.shape[1] // FEATURES)
+        embedding = jnp.tanh(mixed + 0.5 * embedding + params["action"][action])
+        logits, value, reward = predict(params, embedding)
+        output = library.RecurrentFnOutput(
+            reward=reward, discount=jnp.full_like(value, 0.99), prior_logits=logits, value=value
+        )
+        return output, embedding
+
+    def search(params, embedding, key):
+        logits, value, _ = predict(params, embedding)
+        root = library.RootFnOutput(prior_logits=logits, value=value, embedding=embedding)
+        output = getattr(library, POLICIES[policy])(params, key, root, recurrent_fn, simulations)
+        return output.action, output.action_weights, output.search_tree.summary().value
+
+    return search
+
+
+def row(policy, size, actions, options):
+    roots, simulations = size
+    inputs = (*random_model(roots, actions, options.embedding), jax.random.key(1))
+
+    def microseconds(library):
+        timed = measure(searcher(library, policy, simulations), *inputs, at_least=options.seconds)
+        return timed.seconds * 1e6 / (roots * simulations)
+
+    cell, ours = [policy, f"{roots} x {simulations}", actions], microseconds(jaxmcts.muzero)
+    if options.ours_only or not hasattr(mctx, POLICIES[policy]):
+        return [*cell, ours, *"----"]
+    peers = []
+    for repaired in (False, True):
+        with variant(repaired):
+            peers.append(microseconds(mctx))
+    return [*cell, ours, *peers, peers[0] / ours, min(peers) / ours]
+
+
+def roots_by_simulations(text):
+    roots, simulations = map(int, text.lower().split("x"))
+    return roots, simulations
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
+    parser.add_argument(
+        "--sizes",
+        nargs="+",
+        type=roots_by_simulations,
+        default=[(1, 512), (64, 256), (1024, 32)],
+        help="roots by simulations, such as 64x256",
+    )
+    parser.add_argument("--actions", nargs="+", type=int, default=[18, 82, 362])
+    parser.add_argument("--embedding", type=int, default=FEATURES, help="floats in an embedding")
+    parser.add_argument("--seconds", type=float, default=0.5, help="least time for each figure")
+    parser.add_argument("--ours-only", action="store_true", help="leave mctx out")
+    options = parser.parse_args(arguments)
+    if options.embedding < FEATURES or options.embedding % FEATURES:
+        parser.error(f"--embedding must be a multiple of {FEATURES}")
+    header = "policy, roots x simulations, actions, µs a simulation, mctx, mctx repaired"
+    cells = itertools.product(options.policies, options.sizes, options.actions)
+    print_table(
+        [*header.split(", "), "times stock mctx", "times the faster mctx"],
+        (row(*cell, options) for cell in cells),
+    )
+
+
+if __name__ == "__main__":
+    main()

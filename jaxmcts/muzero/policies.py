@@ -1,0 +1,280 @@
+"""The policies. Their leading arguments are the same, and `muzero_policy` describes them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmcts.core import tree as trees
+from jaxmcts.core.allocation import Allocation
+from jaxmcts.core.batch import Batch, run_flat
+from jaxmcts.core.checks import check_range, count_option
+from jaxmcts.core.noise import Exploration, Keys, gumbel_noise, noisy_prior
+from jaxmcts.core.result import draw_edge, visit_shares
+from jaxmcts.muzero.growth import evaluated_roots, grow, grow_recursively
+from jaxmcts.muzero.interface import (
+    GumbelMuZeroExtraData,
+    LoopFn,
+    PolicyOutput,
+    RecurrentFn,
+    RootFnOutput,
+)
+from jaxmcts.muzero.model import Model, Step, StochasticModel, read_roots
+from jaxmcts.muzero.qtransforms import (
+    qtransform_by_parent_and_siblings,
+    qtransform_completed_by_mix_value,
+    resolve,
+)
+from jaxmcts.muzero.rules import AfterstateRule, MuZeroRule, scale_free_posterior
+from jaxmcts.muzero.search_tree import Tree
+from jaxmcts.search.gumbel import GumbelRule, QTransform
+from jaxmcts.shapes import Array, Bool
+
+
+class _Request(NamedTuple):
+    """The leading arguments, checked."""
+
+    batch: Batch
+    roots: Step
+    keys: Keys
+    model: Model
+    simulations: int
+    max_depth: int | None
+    loop_fn: LoopFn
+
+    @classmethod
+    def of(
+        cls,
+        params: Any,
+        rng_key: Array,
+        root: RootFnOutput,
+        recurrent_fn: RecurrentFn,
+        num_simulations: int,
+        invalid_actions: Any,
+        max_depth: int | None,
+        loop_fn: LoopFn,
+    ) -> "_Request":
+        simulations = count_option("num_simulations", num_simulations, 0)
+        if max_depth is not None:
+            max_depth = count_option("max_depth", max_depth)
+        batch, roots = read_roots(root, invalid_actions)
+        keys = Keys.split(batch.keys(rng_key))
+        raw_keys = not jnp.issubdtype(rng_key.dtype, jax.dtypes.prng_key)
+        model = Model(params, recurrent_fn, roots.prior.shape[-1], raw_keys)
+        return cls(batch, roots, keys, model, simulations, max_depth, loop_fn)
+
+    def run(self, search: Callable[..., PolicyOutput], *options: Any) -> PolicyOutput:
+        """`search(roots, keys, *options)`. A loop of the user's own may not stand inside `jit`."""
+        if self.loop_fn is not lax.fori_loop and self.batch.size:
+            return search(self.roots, self.keys, *options)
+        return run_flat(search, self.batch, self.roots, self.keys, *options)
+
+
+def _output(
+    nodes: trees.Tree, legal: Bool[Array, "B A"], action: Array, weights: Array, extra: Any = None
+) -> PolicyOutput:
+    return PolicyOutput(
+        action=jnp.where(legal.any(-1), action, -1),
+        action_weights=jnp.where(legal, weights, 0),
+        search_tree=Tree(nodes, ~legal, extra),
+    )
+
+
+def _with_noise(roots: Step, keys: Keys, exploration: Exploration) -> Step:
+    noise = exploration.noise(keys.noise, roots.prior >= 0)
+    return roots._replace(prior=noisy_prior(roots.prior, noise))
+
+
+def _by_visits(
+    request: _Request, qtransform: Any, pb_c_init: Any, pb_c_base: Any, exploration: Exploration
+) -> PolicyOutput:
+    """Searches by MuZero's rule, and draws an action from the visit shares."""
+    check_range("pb_c_init", pb_c_init)
+    check_range("pb_c_base", pb_c_base, positive=True)
+    batch, model = request.batch, request.model
+    constants = batch.option("pb_c_init", pb_c_init), batch.option("pb_c_base", pb_c_base)
+
+    def search(roots: Step, keys: Keys, rule: Any, exploration: Exploration) -> PolicyOutput:
+        roots = _with_noise(roots, keys, exploration)
+        prior = roots.prior
+        if isinstance(model, StochasticModel):
+            roots = model.widen(roots, keys.leaves[0])
+            rule = AfterstateRule(rule, model.num_actions)
+        tree = evaluated_roots(roots, request.simulations)
+        tree = grow(model, tree, rule, keys.leaves, request.max_depth, request.loop_fn)
+        weights = visit_shares(trees.root_edges(tree).visits[:, : model.num_actions], prior)
+        action = draw_edge(weights, prior, exploration.temperature, keys.action)
+        return _output(tree, prior >= 0, action, weights)
+
+    return request.run(search, MuZeroRule(resolve(qtransform, batch), *constants), exploration)
+
+
+def muzero_policy(
+    params: Any,
+    rng_key: Array,
+    root: RootFnOutput,
+    recurrent_fn: RecurrentFn,
+    num_simulations: int,
+    invalid_actions: ArrayLike | None = None,
+    max_depth: int | None = None,
+    loop_fn: LoopFn = lax.fori_loop,
+    *,
+    qtransform: Callable[..., Array] = qtransform_by_parent_and_siblings,
+    dirichlet_fraction: ArrayLike = 0.25,
+    dirichlet_alpha: ArrayLike = 0.3,
+    pb_c_init: ArrayLike = 1.25,
+    pb_c_base: ArrayLike = 19652,
+    temperature: ArrayLike = 1.0,
+) -> PolicyOutput[None]:
+    """Searches as in MuZero (Schrittwieser et al., 2020).
+
+    Each simulation follows the highest `qtransform(Q) + c * prior * sqrt(N) / (1 + n)`, where
+    `c = pb_c_init + log((N + pb_c_base + 1) / pb_c_base)`. Options that are real numbers may be
+    traced, and may be given one a root.
+
+    Args:
+        params: Passed to `recurrent_fn`.
+        rng_key: One key, or one a root.
+        root: The prior, value and embedding of `B` positions.
+        recurrent_fn: `(params, key, action, embedding) -> (RecurrentFnOutput, embedding)`.
+        num_simulations: Model steps a root. The root's own evaluation is not one of them.
+        invalid_actions: `[B, A]`, non-zero where an action may not be taken at the root.
+        max_depth: The most edges between the root and a leaf. None is no limit.
+        loop_fn: Runs the simulations, as `jax.lax.fori_loop` does.
+        qtransform: One of this module's three, or a `functools.partial` of one.
+        dirichlet_fraction: The share of noise in the root's prior.
+        dirichlet_alpha: The noise's concentration.
+        pb_c_init: See `c` above.
+        pb_c_base: See `c` above.
+        temperature: `action` is drawn from `visits ** (1 / temperature)`. 0 takes the most
+            visits, then the highest prior, then the lowest id.
+
+    Returns:
+        An output whose `action_weights` are the visit shares.
+    """
+    request = _Request.of(
+        params, rng_key, root, recurrent_fn, num_simulations, invalid_actions, max_depth, loop_fn
+    )
+    exploration = Exploration.of(request.batch, temperature, dirichlet_fraction, dirichlet_alpha)
+    return _by_visits(request, qtransform, pb_c_init, pb_c_base, exploration)
+
+
+def stochastic_muzero_policy(
+    params: Any,
+    rng_key: Array,
+    root: RootFnOutput,
+    decision_recurrent_fn: RecurrentFn,
+    chance_recurrent_fn: RecurrentFn,
+    num_simulations: int,
+    invalid_actions: ArrayLike | None = None,
+    max_depth: int | None = None,
+    loop_fn: LoopFn = lax.fori_loop,
+    *,
+    qtransform: Callable[..., Array] = qtransform_by_parent_and_siblings,
+    dirichlet_fraction: ArrayLike = 0.25,
+    dirichlet_alpha: ArrayLike = 0.3,
+    pb_c_init: ArrayLike = 1.25,
+    pb_c_base: ArrayLike = 19652,
+    temperature: ArrayLike = 1.0,
+) -> PolicyOutput[None]:
+    """Searches as in Stochastic MuZero (Antonoglou et al., 2022).
+
+    `decision_recurrent_fn(params, key, action, embedding)` returns a `DecisionRecurrentFnOutput`
+    and an afterstate's embedding. `chance_recurrent_fn(params, key, outcome, afterstate)` returns
+    a `ChanceRecurrentFnOutput` and a state's embedding. Each of these steps costs a simulation and
+    a level of depth. An afterstate follows its highest `probability / (1 + n)`. The other
+    arguments and the result are those of `muzero_policy`.
+    """
+    leading = params, rng_key, root, decision_recurrent_fn, num_simulations
+    request = _Request.of(*leading, invalid_actions, max_depth, loop_fn)
+    model = StochasticModel(**vars(request.model), chance_recurrent_fn=chance_recurrent_fn)
+    exploration = Exploration.of(request.batch, temperature, dirichlet_fraction, dirichlet_alpha)
+    return _by_visits(request._replace(model=model), qtransform, pb_c_init, pb_c_base, exploration)
+
+
+def gumbel_muzero_policy(
+    params: Any,
+    rng_key: Array,
+    root: RootFnOutput,
+    recurrent_fn: RecurrentFn,
+    num_simulations: int,
+    invalid_actions: ArrayLike | None = None,
+    max_depth: int | None = None,
+    loop_fn: LoopFn = lax.fori_loop,
+    *,
+    qtransform: Callable[..., Array] = qtransform_completed_by_mix_value,
+    max_num_considered_actions: int = 16,
+    gumbel_scale: ArrayLike = 1.0,
+) -> PolicyOutput[GumbelMuZeroExtraData]:
+    """Searches as in Full Gumbel MuZero (Danihelka et al., 2022).
+
+    Up to `max_num_considered_actions` are sampled from the root's prior, with Gumbel noise times
+    `gumbel_scale`, and halved in phases. `action` is the one that remains, and `action_weights`
+    are `softmax(logits + qtransform(Q))`. The other arguments are those of `muzero_policy`.
+    """
+    request = _Request.of(
+        params, rng_key, root, recurrent_fn, num_simulations, invalid_actions, max_depth, loop_fn
+    )
+    considered = count_option("max_num_considered_actions", max_num_considered_actions)
+    check_range("gumbel_scale", gumbel_scale)
+
+    def search(roots: Step, keys: Keys, scale: Array, transform: QTransform) -> PolicyOutput:
+        tree, legal = evaluated_roots(roots, request.simulations), roots.prior >= 0
+        noise = scale[:, None] * gumbel_noise(keys.noise, legal)
+        rule = GumbelRule.start(tree, transform, noise, legal, considered, request.simulations)
+        tree = grow(request.model, tree, rule, keys.leaves, request.max_depth, loop_fn)
+        return _output(tree, legal, *rule.decide(tree), GumbelMuZeroExtraData(root_gumbel=noise))
+
+    scale = request.batch.option("gumbel_scale", gumbel_scale)
+    return request.run(search, scale, resolve(qtransform, request.batch))
+
+
+def rmcts_policy(
+    params: Any,
+    rng_key: Array,
+    root: RootFnOutput,
+    recurrent_fn: RecurrentFn,
+    num_simulations: int,
+    invalid_actions: ArrayLike | None = None,
+    max_depth: int | None = None,
+    loop_fn: LoopFn = lax.fori_loop,
+    *,
+    c_puct: ArrayLike = 1.25,
+    rounds: int = 1,
+    dirichlet_fraction: ArrayLike = 0.25,
+    dirichlet_alpha: ArrayLike = 0.3,
+    temperature: ArrayLike = 1.0,
+    chunk_sizes: Sequence[int] | None = None,
+) -> PolicyOutput[None]:
+    """Searches by RMCTS (Frankston and Howard, arXiv 2601.01301), as `jaxmcts.rmcts` does.
+
+    `action_weights` are the root's posterior, with `lam = c_puct / sqrt(visits)` on returns that
+    each node stretches to span 0 to 1, so values may have any scale. Nothing is expanded below a
+    discount of 0. `rounds` and `chunk_sizes` are those of `jaxmcts.rmcts`, `loop_fn` is unused,
+    and the other arguments are those of `muzero_policy`.
+
+    `recurrent_fn` is called on chunks of nodes from all trees, so its batch size is not `B`.
+    Whatever it needs to know of a root must be in the embedding.
+    """
+    leading = params, rng_key, root, recurrent_fn, num_simulations
+    request = _Request.of(*leading, invalid_actions, max_depth, lax.fori_loop)
+    check_range("c_puct", c_puct)
+    options: dict[str, Any] = {"rounds": count_option("rounds", rounds)}
+    if chunk_sizes is not None:
+        options["chunk_sizes"] = [count_option("a chunk size", size) for size in chunk_sizes]
+
+    def search(roots: Step, keys: Keys, c_puct: Array, exploration: Exploration) -> PolicyOutput:
+        roots = _with_noise(roots, keys, exploration)
+        allocation = Allocation(c_puct, None, scale_free_posterior, False)
+        limits = request.simulations, request.max_depth
+        tree, weights = grow_recursively(
+            request.model, roots, allocation, keys.leaves, *limits, **options
+        )
+        action = draw_edge(weights, roots.prior, exploration.temperature, keys.action)
+        return _output(tree, roots.prior >= 0, action, weights)
+
+    exploration = Exploration.of(request.batch, temperature, dirichlet_fraction, dirichlet_alpha)
+    return request.run(search, request.batch.option("c_puct", c_puct), exploration)

@@ -1,0 +1,145 @@
+"""Ways to put a node's returns on a fixed scale.
+
+A policy recognises these functions, and `functools.partial` of them, and compiles the same
+formula into its selection rule. They can also be called on a finished tree.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxmcts.core.batch import Batch
+from jaxmcts.core.engine import Node
+from jaxmcts.core.rows import reduce_together
+from jaxmcts.muzero.search_tree import Tree
+from jaxmcts.search.gumbel import CompletedQ, QTransform
+from jaxmcts.shapes import Array, Float
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MinMaxQ:
+    """Q between known bounds."""
+
+    min_value: Float[Array, "T"]
+    max_value: Float[Array, "T"]
+
+    def __call__(self, node: Node) -> Float[Array, "*lane K"]:
+        low, high = self.min_value[..., None], self.max_value[..., None]
+        return jnp.where(node.edges.visits > 0, (node.edges.q_value - low) / (high - low), 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SiblingQ:
+    """Q between the lowest and highest of the node's value and its visited edges' returns."""
+
+    epsilon: Float[Array, "T"]
+
+    def __call__(self, node: Node) -> Float[Array, "*lane K"]:
+        seen = node.edges.visits > 0
+        q = jnp.where(seen, node.edges.q_value, node.value)
+        low, high = reduce_together(("min", q), ("max", q))
+        low, high = jnp.minimum(low, node.value), jnp.maximum(high, node.value)
+        return jnp.where(seen, (q - low) / jnp.maximum(high - low, self.epsilon[..., None]), 0)
+
+
+def _apply(function: Callable[..., Any], tree: Tree, node_index: Any, **options: Any) -> Array:
+    transform = resolve(functools.partial(function, **options), Batch(tree.nodes.size.shape))
+    return jax.tree.map(lambda x: x.reshape(tree.nodes.size.shape), transform)(
+        tree.node(node_index)
+    )
+
+
+def qtransform_by_min_max(
+    tree: Tree, node_index: Any, *, min_value: ArrayLike, max_value: ArrayLike
+) -> Float[Array, "A"]:
+    """`(Q - min_value) / (max_value - min_value)`, and 0 for an action that has no visit."""
+    return _apply(qtransform_by_min_max, tree, node_index, min_value=min_value, max_value=max_value)
+
+
+def qtransform_by_parent_and_siblings(
+    tree: Tree, node_index: Any, *, epsilon: ArrayLike = 1e-8
+) -> Float[Array, "A"]:
+    """Q stretched so that it and the node's value span 0 to 1, and 0 where there is no visit.
+
+    A span below `epsilon` counts as `epsilon`.
+    """
+    return _apply(qtransform_by_parent_and_siblings, tree, node_index, epsilon=epsilon)
+
+
+def qtransform_completed_by_mix_value(
+    tree: Tree,
+    node_index: Any,
+    *,
+    value_scale: ArrayLike = 0.1,
+    maxvisit_init: ArrayLike = 50.0,
+    rescale_values: bool = True,
+    use_mixed_value: bool = True,
+    epsilon: ArrayLike = 1e-8,
+) -> Float[Array, "A"]:
+    """`(maxvisit_init + most visits) * value_scale * Q` (Danihelka et al., 2022).
+
+    An action that has no visit takes the model's value of the node, blended with the visited
+    actions' returns if `use_mixed_value`. With `rescale_values`, Q is first stretched to span
+    0 to 1, and a span below `epsilon` counts as `epsilon`.
+    """
+    return _apply(
+        qtransform_completed_by_mix_value,
+        tree,
+        node_index,
+        value_scale=value_scale,
+        maxvisit_init=maxvisit_init,
+        rescale_values=rescale_values,
+        use_mixed_value=use_mixed_value,
+        epsilon=epsilon,
+    )
+
+
+_FORMULAS: dict[Callable[..., Any], Callable[..., QTransform]] = {
+    qtransform_by_min_max: MinMaxQ,
+    qtransform_by_parent_and_siblings: SiblingQ,
+    qtransform_completed_by_mix_value: CompletedQ,
+}
+_SWITCHES = {"rescale_values": "rescale", "use_mixed_value": "mix"}
+
+
+def _recognize(function: Any) -> Callable[..., Any]:
+    """One of ours, given itself or its namesake in mctx."""
+    name = getattr(function, "__name__", repr(function))
+    from_mctx = str(getattr(function, "__module__", "")).startswith("mctx.")
+    for known in _FORMULAS:
+        if function is known or (from_mctx and name == known.__name__):
+            return known
+    names = ", ".join(known.__name__ for known in _FORMULAS)
+    raise TypeError(
+        f"qtransform {name} is not supported: pass one of {names}, or a functools.partial of one"
+    )
+
+
+def resolve(qtransform: Any, batch: Batch) -> QTransform:
+    """The formula that a user's `qtransform` stands for, with its options for each root."""
+    options: dict[str, Any] = {}
+    while isinstance(qtransform, functools.partial) and not qtransform.args:
+        qtransform, options = qtransform.func, qtransform.keywords | options
+    function = _recognize(qtransform)
+    try:
+        call = inspect.signature(function).bind(None, None, **options)
+    except TypeError as error:
+        raise TypeError(f"{function.__name__}: {error}; use functools.partial") from None
+    call.apply_defaults()
+    bounds = [options.get("min_value", 0), options.get("max_value", 1)]
+    if not any(isinstance(x, jax.core.Tracer) for x in bounds) and not np.less(*bounds).all():
+        raise ValueError(f"min_value must be below max_value, got {bounds[0]} and {bounds[1]}")
+    fields = {
+        _SWITCHES.get(name, name): bool(value) if name in _SWITCHES else batch.option(name, value)
+        for name, value in call.kwargs.items()
+    }
+    return _FORMULAS[function](**fields)

@@ -1,0 +1,63 @@
+"""MuZero's ways to choose an edge."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcts.core.engine import Node
+from jaxmcts.core.posterior import regularized_posterior
+from jaxmcts.core.rows import reduce_together
+from jaxmcts.search.gumbel import QTransform
+from jaxmcts.shapes import Array, Float
+
+_TIE_NOISE = 1e-7
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MuZeroRule:
+    """PUCT as in Schrittwieser et al., 2020, appendix B. Ties are broken at random."""
+
+    transform: QTransform
+    pb_c_init: Float[Array, "T"]
+    pb_c_base: Float[Array, "T"]
+
+    def score(self, node: Node) -> Float[Array, "*lane K"]:
+        base = self.pb_c_base[..., None]
+        weight = self.pb_c_init[..., None] + jnp.log((node.visits + base + 1) / base)
+        visits = node.edges.visits.astype(jnp.float32)
+        bonus = jnp.sqrt(node.visits) * weight * node.edges.prior / (visits + 1)
+        return self.transform(node) + bonus + _TIE_NOISE * node.uniforms()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AfterstateRule:
+    """Stochastic MuZero (Antonoglou et al., 2022), where outcomes are the edges after the actions.
+
+    A node has legal edges of only one kind. Visits to outcomes follow their probabilities.
+    """
+
+    decisions: MuZeroRule
+    num_actions: int = dataclasses.field(metadata={"static": True})
+
+    def score(self, node: Node) -> Float[Array, "*lane K"]:
+        edges = node.edges
+        actions = jax.tree.map(lambda x: x[..., : self.num_actions], edges)
+        by_chance = edges.prior / (edges.visits.astype(jnp.float32) + 1)
+        scores = self.decisions.score(node._replace(edges=actions))
+        return jnp.concatenate([scores, by_chance[..., self.num_actions :]], -1)
+
+
+def scale_free_posterior(
+    prior: Float[Array, "K"], q: Float[Array, "K"], lam: Float[Array, ""]
+) -> Float[Array, "K"]:
+    """The regularised posterior of returns that are stretched to span 0 to 1."""
+    tried = prior > 0
+    low, high = reduce_together(
+        ("min", jnp.where(tried, q, jnp.inf)), ("max", jnp.where(tried, q, -jnp.inf))
+    )
+    # Returns that differ only by rounding stay equal.
+    span = jnp.maximum(high - low, 1e-4 * jnp.maximum(abs(low), abs(high)))
+    return regularized_posterior(prior, q, lam * jnp.where(high >= low, span, 1)[0])

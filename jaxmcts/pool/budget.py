@@ -26,7 +26,7 @@ class Footprint(NamedTuple):
 
         def share(arrays: object) -> int:
             sizes = (math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
-            return -(-sum(sizes) // pool.keys.shape[0])
+            return -(-sum(sizes) // pool.num_trees)
 
         tables = share((pool.tree._replace(size=None), pool.pending.paths))
         return cls(share(pool) - tables, tables // pool.tree.capacity)
@@ -69,7 +69,7 @@ class Budget:
 
     @functools.cached_property
     def _indexable(self) -> int:
-        return MAX_NODES // self.shapes(1).keys.shape[0]
+        return MAX_NODES // self.shapes(1).num_trees
 
     @functools.cached_property
     def nodes(self) -> int:

@@ -11,7 +11,7 @@ Spec = dict[str, dict[str, Any]]
 
 
 def check_buffers(buffers: Mapping[str, np.ndarray], spec: Spec) -> None:
-    """Raises `ValueError` unless every array of `spec` can be written, and none overlaps another."""
+    """Raises `ValueError` unless every array of `spec` can be written, and no two overlap."""
     if missing := [name for name in spec if name not in buffers]:
         raise ValueError(f"buffers lack {', '.join(missing)}")
     if unknown := [repr(name) for name in buffers if name not in spec]:

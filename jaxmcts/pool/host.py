@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxmcts.core.checks import check_range, count_option
+from jaxmcts.core.lanes import when
 from jaxmcts.core.model import GameModel
 from jaxmcts.core.tree import Tree
 from jaxmcts.game import Game, State
@@ -38,8 +39,13 @@ _advance, _read_roots = _donating(roots.advance), jax.jit(roots.root_policy)
 
 
 @_donating
-def _select(pool: Pool, limit: Array) -> tuple[Pool, dict[str, Array], Array]:
-    """The leaves by name, and one array with their count and the most nodes that a tree needs."""
+def _select(pool: Pool, answer: Any, limit: Array) -> tuple[Pool, dict[str, Array], Array]:
+    """Backs up an answer, which may be all padding, and selects.
+
+    Returns:
+        The pool, the leaves by name, and their count beside the most nodes that a tree needs.
+    """
+    pool = when(answer[0][0].any(), lambda p, _: backup.expand_and_backup(p, *answer)[0], pool)
     pool, chosen = selection.select_leaves(pool, limit)
     fields = chosen.leaves._asdict() | {"leaf_id": chosen.leaf_id, "tree_id": chosen.tree_id}
     del fields["state"], fields["key"]
@@ -49,6 +55,14 @@ def _select(pool: Pool, limit: Array) -> tuple[Pool, dict[str, Array], Array]:
     }
     most = state.search_stats(pool).reserved_node_count.max()
     return pool, named, jnp.stack([chosen.live.sum(dtype=jnp.int32), most])
+
+
+def _fetch(arrays: Any) -> Any:
+    """Read-only NumPy arrays. A CPU's need no transfer, and `device_get` would only add time."""
+    leaves, structure = jax.tree.flatten(arrays)
+    if next(iter(leaves[0].devices())).platform != "cpu":
+        return jax.device_get(arrays)
+    return structure.unflatten(map(np.asarray, leaves))
 
 
 def _spec(arrays: Mapping[str, Any], rows: int) -> Spec:
@@ -65,6 +79,8 @@ def _integers(name: str, values: ArrayLike) -> np.ndarray:
 
 def _padded(array: np.ndarray, rows: int, dtype: Any) -> np.ndarray:
     """A copy with zeros up to a fixed number of rows, so that the count compiles nothing."""
+    if len(array) == rows and array.dtype == dtype:
+        return array.copy()
     padded = np.zeros((rows, *array.shape[1:]), dtype)
     with np.errstate(over="ignore"):
         padded[: len(array)] = array
@@ -137,11 +153,26 @@ class MctsPool:
             pool = state.with_capacity(pool, budget.nodes)
         self._pool, self._budget = pool, budget
         self._most_nodes = most  # No tree holds or has reserved more.
+        shapes = backup.answer_shapes(pool.model, self._rows)
+        blank = (np.zeros(shape, np.float32) for _, shape, _ in shapes)
+        self._no_answer = self._answer = (np.zeros((self._rows, 2), np.uint32), *blank)
+        self._latest = b""  # The last selection's ids, while all of them are surely pending.
+        self._backup_compiled = False
+
+    def _settled(self) -> Pool:
+        """The pool with every answer backed up.
+
+        A dispatch costs as much as hundreds of simulations. So an answer that cannot have a fault
+        waits in `_answer`, and goes to the device with the next selection.
+        """
+        if self._answer is not self._no_answer:
+            self._pool, self._answer = _expand(self._pool, *self._answer)[0], self._no_answer
+        return self._pool
 
     @property
     def num_trees(self) -> int:
         """`T`."""
-        return self._pool.inherited.shape[0]
+        return self._pool.num_trees
 
     @property
     def num_players(self) -> int:
@@ -164,7 +195,7 @@ class MctsPool:
         while capacity < min(needed, self._budget.nodes):
             capacity = min(2 * capacity, self._budget.nodes)
         if capacity != self.capacity:
-            self._pool = state.with_capacity(self._pool, capacity)
+            self._pool, self._backup_compiled = state.with_capacity(self._pool, capacity), False
 
     def _leaf_limit(self, max_leaves: int | None) -> int:
         return self._rows if max_leaves is None else count_option("max_leaves", max_leaves, 0)
@@ -172,10 +203,12 @@ class MctsPool:
     def _select(self, limit: int) -> Arrays:
         """The live rows, as read-only views."""
         self._make_room()
-        self._pool, *results = _select(self._pool, np.int32(min(limit, self._rows)))
-        named, counts = jax.device_get(results)
+        self._pool, *results = _select(self._pool, self._answer, np.int32(min(limit, self._rows)))
+        self._answer = self._no_answer
+        named, counts = _fetch(results)
         count, self._most_nodes = counts.tolist()
         named["leaf_id"] = np.ascontiguousarray(named["leaf_id"]).view(np.uint64)[:, 0]
+        self._latest = named["leaf_id"][:count].tobytes()
         named["player_count"] = np.full(count, self.num_players, np.int32)
         return {name: array[:count] for name, array in named.items()}
 
@@ -193,7 +226,7 @@ class MctsPool:
 
     @functools.cached_property
     def _leaf_types(self) -> dict[str, Any]:
-        named = _select.eval_shape(self._pool, np.int32(0))[1]
+        named = _select.eval_shape(self._pool, self._no_answer, np.int32(0))[1]
         return named | {"leaf_id": np.zeros(0, np.uint64)}
 
     def leaf_batch_spec(self, max_leaves: int | None = None) -> Spec:
@@ -245,11 +278,22 @@ class MctsPool:
             raise ValueError(
                 f"leaf_id has unknown or repeated ids: {len(ids)}, for {self._rows} slots"
             )
-        faults = np.where(ids == 0, Fault.NOT_PENDING, Fault.NONE)  # 0 would pass for padding.
-        if not faults.any():
-            padded = (_padded(array, self._rows, np.float32) for array in answer)
-            self._pool, found = _expand(self._pool, self._words(ids), *padded)
-            faults = np.asarray(found)
+        words = self._words(ids)
+        scores, returns = (_padded(array, self._rows, np.float32) for array in answer)
+        latest, self._latest = words[: len(ids)].tobytes() == self._latest, b""
+        if (
+            latest
+            and self._backup_compiled
+            and scores.max() < np.inf
+            and np.isfinite(returns).all()
+        ):
+            self._answer = words, scores, returns
+            return
+        if ids.all():
+            self._pool, found = _expand(self._settled(), words, scores, returns)
+            faults, self._backup_compiled = np.asarray(found), True
+        else:  # 0 would pass for padding.
+            faults = np.where(ids == 0, Fault.NOT_PENDING, Fault.NONE)
         if faults.any():
             row = np.flatnonzero(faults)[0]
             raise ValueError(f"leaf_id {ids[row]} in row {row} {_FAULTS[faults[row]]}")
@@ -258,16 +302,17 @@ class MctsPool:
         """Releases these leaves as if they had never been selected. Other ids are ignored."""
         ids = _integers("leaf_id", leaf_id).reshape(-1)
         for start in range(0, len(ids), self._rows):
-            self._pool = _cancel(self._pool, self._words(ids[start : start + self._rows]))
+            words = self._words(ids[start : start + self._rows])
+            self._pool, self._latest = _cancel(self._settled(), words), b""
 
     def abort_search(self) -> None:
         """Releases every pending leaf, and keeps all completed work."""
-        self._pool = _abort(self._pool)
+        self._pool, self._latest = _abort(self._settled()), b""
 
     def root_policy(self, temperature: ArrayLike = 1.0) -> Arrays:
         """The fields of `jaxmcts.pool.RootPolicy`, and `player_count`. Pending work is left out."""
         check_range("temperature", temperature)
-        found = jax.device_get(_read_roots(self._pool, np.asarray(temperature, np.float32)))
+        found = _fetch(_read_roots(self._settled(), np.asarray(temperature, np.float32)))
         players = np.full(self.num_trees, self.num_players, np.int32)
         return {name: x.copy() for name, x in found._asdict().items()} | {"player_count": players}
 
@@ -289,7 +334,7 @@ class MctsPool:
 
     def snapshot(self) -> Tree:
         """A copy of the trees without their pending leaves, to inspect or to continue."""
-        return backup.abort_search(self._pool).tree
+        return backup.abort_search(self._settled()).tree
 
     def advance(self, actions: ArrayLike) -> None:
         """Moves each root on by an action id, and keeps the subtree below it.
@@ -307,7 +352,7 @@ class MctsPool:
             )
         given = np.broadcast_to(given, self.num_trees)
         moves = given.astype(np.int32)
-        illegal = np.asarray(roots.illegal_actions(self._pool, moves)) | (moves != given)
+        illegal = np.asarray(roots.illegal_actions(self._settled(), moves)) | (moves != given)
         if illegal.any():
             tree = illegal.argmax()
             raise ValueError(f"action {given[tree]} is not legal at the root of tree {tree}")
@@ -325,7 +370,7 @@ class MctsPool:
         Raises:
             ValueError: Leaves are pending, or a tree is already past a new limit.
         """
-        pool = state.configure_search(self._pool, max_pending_leaves_per_tree, virtual_loss)
+        pool = state.configure_search(self._settled(), max_pending_leaves_per_tree, virtual_loss)
         max_nodes = self._budget.max_nodes if max_nodes_per_tree is None else max_nodes_per_tree
         max_bytes = self._budget.max_bytes if max_tree_bytes is None else max_tree_bytes
         self._adopt(pool, self._budget_for(pool, max_nodes, max_bytes))
@@ -336,7 +381,7 @@ class MctsPool:
         `tree_accounted_bytes` counts the slots, the nodes and the pending leaves' nodes to be. A
         budget is exhausted when it stops a live tree from handing out a leaf.
         """
-        stats, budget = jax.device_get(state.search_stats(self._pool)), self._budget
+        stats, budget = _fetch(state.search_stats(self._settled())), self._budget
         fixed, per_node = Footprint.of(self._pool)
         return {
             "tree_node_count": stats.tree_node_count.copy(),

@@ -46,7 +46,7 @@ def root_policy(pool: Pool, temperature: ArrayLike = 1.0) -> RootPolicy:
             the lowest id.
     """
     check_range("temperature", temperature)
-    return _read_roots(pool, Batch(pool.keys.shape).option("temperature", temperature))
+    return _read_roots(pool, Batch(pool.inherited.shape).option("temperature", temperature))
 
 
 @jax.jit
@@ -88,15 +88,19 @@ def advance(pool: Pool, actions: Int[Array, "T"]) -> tuple[Pool, Bool[Array, "T"
         The new pool, and which actions were illegal. Those trees stay where they are too.
     """
     actions = jnp.asarray(actions)
-    if actions.shape not in ((), pool.keys.shape) or not jnp.issubdtype(actions.dtype, jnp.integer):
+    if actions.shape not in ((), pool.inherited.shape) or not jnp.issubdtype(
+        actions.dtype, jnp.integer
+    ):
         raise ValueError(
-            f"actions must be integers of shape [T] = {pool.keys.shape},"
+            f"actions must be integers of shape [T] = {pool.inherited.shape},"
             f" but are {actions.dtype} {actions.shape}"
         )
-    actions = jnp.broadcast_to(actions.astype(jnp.int32), pool.keys.shape)
+    actions = jnp.broadcast_to(actions.astype(jnp.int32), pool.inherited.shape)
     moved, pool = can_play(pool.model, pool.tree, actions), abort_search(pool)
     tree = move_roots(pool.model, pool.tree, actions)
     # Leaves' keys are folded from visit counts, which start again at a new root.
     keys = jax.vmap(jax.random.fold_in, (0, None))(pool.keys, np.uint32(2**32 - 1))
-    keys, inherited = keep(moved, (keys, tree.visits[:, 0]), (pool.keys, pool.inherited))
-    return pool.replace(tree=tree, keys=keys, inherited=inherited), illegal_actions(pool, actions)
+    key_data = keep(moved, jax.random.key_data(keys), pool.key_data)
+    inherited = keep(moved, tree.visits[:, 0], pool.inherited)
+    illegal = illegal_actions(pool, actions)
+    return pool.replace(tree=tree, key_data=key_data, inherited=inherited), illegal

@@ -43,16 +43,28 @@ class Pool:
     pending: Pending
     slots: Slots
     rule: PuctRule
-    keys: Key[Array, "T"]
+    key_data: UInt[Array, "T W"]
+    """Raw, since a typed key slows every dispatch."""
     inherited: Int[Array, "T"]
     """The visits that each root had when it became the root."""
     last_id: UInt[Array, "2"]
     """No leaf has had a higher id. Ids are 64-bit numbers, low word first."""
     model: GameModel = dataclasses.field(metadata={"static": True})
+    key_impl: Any = dataclasses.field(metadata={"static": True})
 
     def replace(self, **changes: Any) -> "Pool":
         """A pool with these fields changed."""
         return vary(dataclasses.replace(self, **changes))
+
+    @property
+    def num_trees(self) -> int:
+        """`T`."""
+        return self.inherited.shape[-1]
+
+    @property
+    def keys(self) -> Key[Array, "T"]:
+        """Each tree's key."""
+        return jax.random.wrap_key_data(self.key_data, impl=self.key_impl)
 
     @property
     def slot_mask(self) -> np.uint32:
@@ -113,7 +125,9 @@ def plant(
     """A pool, from what `prepare` returns."""
     tree, keys = starting_tree(model, roots, 0, capacity), Keys.split(keys).leaves
     empty = _empty_slots(model, tree, keys, _slot_count(len(keys), slots))
-    return vary(Pool(tree, *empty, rule, keys, tree.visits[:, 0], jnp.zeros(2, jnp.uint32), model))
+    counters = tree.visits[:, 0], jnp.zeros(2, jnp.uint32)
+    key_data, key_impl = jax.random.key_data(keys), jax.random.key_impl(keys)
+    return vary(Pool(tree, *empty, rule, key_data, *counters, model, key_impl))
 
 
 def prepare(
@@ -200,7 +214,7 @@ def resize(pool: Pool, capacity: int) -> Pool:
 def with_slots(pool: Pool, count: int) -> Pool:
     """The pool with `count` free slots a tree. Pending leaves are cancelled."""
     tree, _ = engine.cancel(pool.tree, pool.pending, pool.pending.taken)
-    pending, slots = _empty_slots(pool.model, tree, pool.keys, _slot_count(len(pool.keys), count))
+    pending, slots = _empty_slots(pool.model, tree, pool.keys, _slot_count(pool.num_trees, count))
     return pool.replace(tree=tree, pending=pending, slots=slots)
 
 

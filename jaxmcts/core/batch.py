@@ -47,7 +47,8 @@ class Batch:
     def flatten(self, items: Pytree) -> Pytree:
         """Merges the batch axes into one, and cuts the gradient."""
         rank = len(self.shape)
-        flat = jax.tree.map(lambda x: jnp.reshape(x, (self.size, *np.shape(x)[rank:])), items)
+        arrays = jax.tree.map(jnp.asarray, items)
+        flat = jax.tree.map(lambda x: x.reshape(self.size, *x.shape[rank:]), arrays)
         return lax.stop_gradient(flat)
 
     def restore(self, items: Pytree) -> Pytree:

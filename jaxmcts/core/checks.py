@@ -24,6 +24,8 @@ def check_range(name: str, value: Any, most: float = np.inf, *, positive: bool =
     """Checks that a number, or an array of them, is finite and from 0 to `most`, unless traced."""
     if isinstance(value, jax.core.Tracer):
         return
+    if value is None or isinstance(value, str):
+        raise TypeError(f"{name} must be a number, got {value!r}")
     numbers = np.asarray(value, np.float64)
     low = numbers > 0 if positive else numbers >= 0
     if not np.all(low & (numbers <= most) & np.isfinite(numbers)):

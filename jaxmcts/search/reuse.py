@@ -82,6 +82,10 @@ def advance(game: Game, tree: Tree, action: Any) -> Tree:
     Raises:
         ValueError: An action is illegal. Under `jit` that cannot be known, and its tree stays.
     """
+    if not isinstance(tree, Tree):
+        raise TypeError(f"advance takes a Tree, such as result.tree, not {type(tree).__name__}")
+    if not jnp.issubdtype(jnp.asarray(action).dtype, jnp.integer):
+        raise TypeError(f"action must be an integer id, got {action!r}")
     # Only the tables' shapes matter here, and any cut that gives their width will do.
     width = min(tree.prior.shape[-1], game.num_actions - 1)
     model = GameModel(game, None if tree.action_id is None else width)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jaxmcts
-from benchmarks.timing import measure, print_table
+from benchmarks.timing import median_seconds, print_table
 from jaxmcts.games import ConnectFour, Frontier
 
 
@@ -35,26 +35,23 @@ def pool_search(game, roots, args, max_actions):
 
 
 def row(name, game, trees, max_actions, args):
-    roots = jax.jit(jax.vmap(game.init))(jax.random.split(jax.random.key(0), trees))
+    key = jax.random.key(0)
+    roots = jax.jit(jax.vmap(game.init))(jax.random.split(key, trees))
     first, simulations = pool_search(game, roots, args, max_actions)
-    seconds = np.median([pool_search(game, roots, args, max_actions)[0] for _ in range(args.runs)])
+    uniform = jaxmcts.uniform_evaluator(game)
+    options = dict(leaves_per_call=args.pending, max_actions=max_actions, truncate="prefix")
+    options["num_simulations"] = simulations // trees
 
-    def search(roots, key):
-        return jaxmcts.puct(
-            game,
-            jaxmcts.uniform_evaluator(game),
-            roots,
-            key,
-            num_simulations=simulations // trees,
-            leaves_per_call=args.pending,
-            max_actions=max_actions,
-            truncate="prefix",
-        ).visit_count
-
-    jitted = measure(search, roots, jax.random.key(0))
-    puct_rate = (int(jitted.output.sum()) + trees) / jitted.seconds
-    rate = simulations / seconds
-    return name, trees, f"{rate:,.0f}", f"{puct_rate:,.0f}", puct_rate / rate, first - seconds
+    # XLA sees this evaluator's answer and builds no observation for it, which the pool must.
+    search = jax.jit(lambda *a: jaxmcts.puct(game, uniform, *a, **options).visit_count)
+    count = int(search(roots, key).sum()) + trees
+    sides = [
+        lambda: pool_search(game, roots, args, max_actions),
+        lambda: (median_seconds(lambda: search(roots, key), 0), count),
+    ]
+    costs = np.median([[np.divide(*side()) for side in sides] for _ in range(args.runs)], 0)
+    rates = (f"{1 / cost:,.0f}" for cost in costs)
+    return name, trees, *rates, costs[0] / costs[1], first - costs[0] * simulations
 
 
 def main():

@@ -1,0 +1,142 @@
+"""The residual networks, as plain functions of their parameters, so that playing needs no Flax."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxmcts.core.leaves import Evaluator, Leaves
+from jaxmcts.shapes import Array, Float, Int
+
+Params = dict[str, Array]
+Outputs = tuple[Float[Array, "L A"], Float[Array, "L V"]]
+"""Logits, and values by seat: the mover's, then with three or more players the others' by id."""
+
+_HEAD_CHANNELS = 4
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _matmul(x: Float[Array, "L I"], kernel: Float[Array, "I O"], dtype: DTypeLike) -> Array:
+    """A float32 product whose factors are rounded to `dtype`, in the gradient too."""
+    return jnp.dot(x.astype(dtype), kernel.astype(dtype), preferred_element_type=jnp.float32)
+
+
+def _matmul_backward(dtype: DTypeLike, factors: tuple[Array, Array], grad: Array) -> Any:
+    x, kernel = factors
+    return _matmul(grad, kernel.T, dtype), _matmul(x.T, grad, dtype)
+
+
+_matmul.defvjp(lambda x, kernel, dtype: (_matmul(x, kernel, dtype), (x, kernel)), _matmul_backward)
+
+
+def _convolve(x: Float[Array, "L H W I"], kernel: Float[Array, "9*I O"], dtype: DTypeLike) -> Array:
+    window = kernel.reshape(3, 3, x.shape[-1], -1).astype(dtype)
+    axes = ("NHWC", "HWIO", "NHWC")
+    y = lax.conv_general_dilated(x.astype(dtype), window, (1, 1), "SAME", dimension_numbers=axes)
+    return y.astype(jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """A residual network's sizes.
+
+    Attributes:
+        kind: "mlp" flattens any observation. "conv" needs one array `[height, width, planes]`.
+        width: Features, or channels.
+        blocks: Residual blocks, of two layers each.
+        input_shape: `[features]` for "mlp", and the observation's shape for "conv".
+        num_actions: `A`.
+        num_players: `P`.
+        value_scale: The typical size of a return.
+    """
+
+    kind: str
+    width: int
+    blocks: int
+    input_shape: tuple[int, ...]
+    num_actions: int
+    num_players: int
+    value_scale: float = 1.0
+
+    @property
+    def _actions_per_cell(self) -> int:
+        return self.num_actions // math.prod(self.input_shape[:2])
+
+    def layers(self) -> dict[str, tuple[int, int]]:
+        """Each layer's inputs and outputs. `name` is its kernel, and `name_bias` its bias."""
+        window, width = 9 if self.kind == "conv" else 1, self.width
+        sizes = {"stem": (window * self.input_shape[-1], width)}
+        for block in range(self.blocks):
+            sizes[f"block{block}_in"] = sizes[f"block{block}_out"] = (window * width, width)
+        if self.kind == "conv":
+            sizes["squeeze"] = (width, _HEAD_CHANNELS)
+            sizes["hidden"] = (_HEAD_CHANNELS * math.prod(self.input_shape[:2]), 2 * width)
+            if self._actions_per_cell:
+                sizes["cell_head"] = (width, self._actions_per_cell)
+            width *= 2
+        values = 1 if self.num_players <= 2 else self.num_players
+        return sizes | {"head": (width, self.num_actions + values)}
+
+    def __call__(self, params: Params, observation: Any, dtype: DTypeLike = "float32") -> Outputs:
+        """The outputs for a batch of observations, with products taken in `dtype`."""
+
+        def dense(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
+            return _matmul(x.reshape(-1, x.shape[-1]), kernel, dtype).reshape(*x.shape[:-1], -1)
+
+        def layer(name: str, x: Array, product: Callable[..., Array] = dense) -> Array:
+            y = product(x, params[name], dtype)
+            return y + lax.broadcast(params[f"{name}_bias"], y.shape[:-1])
+
+        parts = [jnp.asarray(part, jnp.float32) for part in jax.tree.leaves(observation)]
+        rows = len(parts[0])
+        x = jnp.concatenate([part.reshape(rows, -1) for part in parts], 1)
+        if x.shape[1] != math.prod(self.input_shape):
+            raise ValueError(
+                f"the network is for another game: it takes observations of"
+                f" {math.prod(self.input_shape)} numbers, and this game's have {x.shape[1]}"
+            )
+        trunk = _convolve if self.kind == "conv" else dense
+        x = layer("stem", x.reshape(rows, *self.input_shape), trunk)
+        for block in range(self.blocks):
+            hidden = jax.nn.relu(layer(f"block{block}_in", x, trunk))
+            x += layer(f"block{block}_out", hidden, trunk)
+        features = x = jax.nn.relu(x)
+        if self.kind == "conv":
+            features = jax.nn.relu(layer("hidden", layer("squeeze", x).reshape(rows, -1)))
+        logits, value = jnp.split(layer("head", features), [self.num_actions], 1)
+        if "cell_head" in params:  # Most boards number their actions cell by cell.
+            by_cell = layer("cell_head", x).reshape(rows, -1)
+            logits += jnp.pad(by_cell, [(0, 0), (0, self.num_actions - by_cell.shape[1])])
+        return logits, self.value_scale * value
+
+
+def rotate(values: Float[Array, "L P"], steps: Int[Array, "L"]) -> Float[Array, "L P"]:
+    """Rolls each row: by the mover's id from seats to player ids, and by its negative back."""
+    players = values.shape[1]
+    sources = (jnp.arange(players, dtype=jnp.int32)[None] - steps[:, None]) % players
+    return jnp.take_along_axis(values, sources, 1, mode="clip")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Evaluate:
+    """Equal for equal architectures, so that their evaluators share compiled code."""
+
+    architecture: Architecture
+    dtype: str
+
+    def __call__(self, params: Params, leaves: Leaves) -> tuple[Array, Array]:
+        logits, value = self.architecture(params, leaves.observation, self.dtype)
+        if leaves.action_id.shape != logits.shape:  # Truncated by prefix: logits go by row.
+            logits = jnp.take_along_axis(logits, jnp.maximum(leaves.action_id, 0), 1, mode="clip")
+        return logits, value[:, 0] if value.shape[1] == 1 else rotate(value, leaves.to_play)
+
+
+def as_evaluator(architecture: Architecture, params: Params, dtype: str = "float32") -> Evaluator:
+    """The network as an evaluator that is a pytree of its parameters."""
+    return jax.tree_util.Partial(_Evaluate(architecture, dtype), params)

@@ -126,7 +126,7 @@ class GameModel:
         if self.extras.is_chance:
             chance = jax.vmap(self.extras.is_chance)(state).astype(bool) & ~over
         over |= ~(chance | self.legal_actions(state).any(-1))
-        rewards = jax.vmap(game.rewards)(state)
+        rewards = jax.lax.stop_gradient(jax.vmap(game.rewards)(state))
         rewards = check_shape("the game's rewards", rewards, (len(over), players), "[L, P]")
         return Arrival(
             state,

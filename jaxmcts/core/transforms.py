@@ -126,6 +126,9 @@ def capture(function: Callable[..., Any], row: tuple[Any, ...], sizes: Iterable[
         closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*rows)  # noqa: PLW0108
         closures[size] = lax.stop_gradient([jnp.asarray(x) for x in closed.consts])
         jaxprs.append((size, closed.jaxpr))
+    varied = vary(row, closures)  # Under shard_map, later rows vary as the closure does.
+    if any(a is not b for a, b in zip(jax.tree.leaves(varied), jax.tree.leaves(row))):
+        return capture(function, varied, closures.keys())
     _, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
     by_argument = jax.tree.structure(row).unflatten(used)
     reads = tuple(any(jax.tree.leaves(flags)) for flags in by_argument)

@@ -59,7 +59,8 @@ def recurse(
     tree, keys = vary((tree, keys), allocation)
     row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.flags[0, 0], keys[0])
     traced = sizes_for(len(keys))
-    stages = capture(arrive, row, [max(traced)]), capture(evaluate, row, traced)
+    evaluator = capture(evaluate, row, traced)
+    stages = capture(arrive, vary(row, evaluator), [max(traced)]), evaluator
     reads_key = stages[1].reads[2]
 
     def batched(batch: Any, arrive: Captured, evaluate: Captured) -> Any:

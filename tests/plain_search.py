@@ -80,7 +80,9 @@ class Puct:
     def select(self):
         path = [self.root]
         while (node := path[-1]).prior:
-            actions = [a for a in node.prior if a not in node.children or node.children[a].is_open()]
+            actions = [
+                a for a in node.prior if a not in node.children or node.children[a].is_open()
+            ]
             scores = {action: self.score(node, action) for action in actions}
             action = max(scores, key=scores.get)
             leads = (scores[action] - score for a, score in scores.items() if a != action)

@@ -24,7 +24,7 @@ SEARCHES = {
 }
 every_search = pytest.mark.parametrize("name", SEARCHES)
 three_searches = pytest.mark.parametrize("name", ["puct", "rmcts", "gumbel"])
-both_engines = pytest.mark.parametrize("name", ["puct-4-leaves", "rmcts-4-rounds"])
+busiest_searches = pytest.mark.parametrize("name", ["puct-4-leaves", "rmcts-4-rounds", "gumbel"])
 _TRACED = "c_puct virtual_loss temperature dirichlet_fraction dirichlet_alpha gumbel_scale".split()
 _DEFAULTS = {
     "puct": dict(c_puct=1.5, virtual_loss=1.0, temperature=0.0),

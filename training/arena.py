@@ -22,6 +22,8 @@ from jaxmcts.core.tree import CHANCE, TERMINAL, has
 from jaxmcts.game import Game, State, extras
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 
+__all__ = ["Agent", "MatchResult", "elo", "match", "random_agent"]
+
 WAIT, RANDOM = -1, -2
 """Stand-ins for an action: leave the position as it is, or draw a legal move."""
 
@@ -77,6 +79,9 @@ class Agent:
             raise ValueError("an agent without an evaluator moves at random: it takes no search")
         if batch_size is not None:
             count_option("batch_size", batch_size)
+        unused = options.keys() - {"temperature", "max_actions", "truncate"}
+        if search is None and unused:
+            raise ValueError(f"an agent without a search takes no {', '.join(sorted(unused))}")
         self.search, self.evaluate, self.options = search, evaluate, options
         self.batch_size, self.num_worlds = batch_size, count_option("num_worlds", num_worlds)
 

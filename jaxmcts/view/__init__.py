@@ -64,13 +64,11 @@ def _columns(game: Game, result: SearchResult) -> dict[str, Any]:
     size, format_move = int(result.tree.size), extras(game).format_move
     tree = jax.tree.map(lambda x: x[:size] if x.ndim else x, jax.device_get(result.tree))
     ids = np.indices(tree.prior.shape)[1] if tree.action_id is None else tree.action_id
-    names: dict[tuple[bool, int], str] = {}
+    names: dict[tuple[bool, int], int] = {}
 
-    def name(node: int, action: int) -> str:
-        key = chance, action = bool(tree.flags[node] & CHANCE), int(action)
-        if key not in names:
-            names[key] = f"outcome {action}" if chance else str(format_move(action))
-        return names[key]
+    def name(node: int, action: int) -> int:
+        """The move's place in the page's list of names."""
+        return names.setdefault((bool(tree.flags[node] & CHANCE), int(action)), len(names))
 
     prior, tried = np.ones(size), tree.child > 0
     prior[tree.child[tried]] = tree.prior[tried]
@@ -81,7 +79,7 @@ def _columns(game: Game, result: SearchResult) -> dict[str, Any]:
     states, structure = jax.tree.flatten(tree.state)
     return {
         "parent": tree.parent.tolist(),
-        "move": ["root", *map(name, tree.parent[1:], tree.action[1:])],
+        "move": [None, *map(name, tree.parent[1:], tree.action[1:])],
         "board": [board_text(game, structure.unflatten(leaves)) for leaves in zip(*states)],
         "visits": tree.visits.tolist(),
         "prior": _rounded(prior),
@@ -93,6 +91,7 @@ def _columns(game: Game, result: SearchResult) -> dict[str, Any]:
             [(name(node, action), p) for action, p in zip(*rows) if p >= 0]
             for node, rows in enumerate(zip(best_ids.tolist(), _rounded(best_priors)))
         ],
+        "names": [f"outcome {a}" if chance else str(format_move(a)) for chance, a in names],
         "policy": {
             int(node): round(float(result.policy[tree.action[node]]), 4)
             for node in np.flatnonzero(tree.parent == 0)

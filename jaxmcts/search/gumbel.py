@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jaxmcts.search.growth import grow, starting_tree
 from jaxmcts.shapes import Array, Bool, Float, Int
 
 _TINY = float(np.finfo(np.float32).tiny)
+_LEAST = 1e-30
 _LOWEST_LOGIT = -1e9
 
 
@@ -33,6 +34,21 @@ class QTransform(Protocol):
 
     def __call__(self, node: Node) -> Float[Array, "*lane K"]:
         """A number for every edge, visited or not."""
+
+
+class Totals(NamedTuple):
+    """What completing Q needs to know of a node's edges. All but `fewest` are of visited ones."""
+
+    visits: Float[Array, "*lane 1"]
+    most: Float[Array, "*lane 1"]
+    mass: Float[Array, "*lane 1"]
+    """The sum of the priors."""
+    weighted: Float[Array, "*lane 1"]
+    """The sum of prior times Q."""
+    low: Float[Array, "*lane 1"]
+    high: Float[Array, "*lane 1"]
+    fewest: Float[Array, "*lane 1"]
+    """0 if an edge has no visit, and else positive."""
 
 
 @jax.tree_util.register_dataclass
@@ -48,11 +64,25 @@ class CompletedQ:
     mix: bool = dataclasses.field(default=True, metadata={"static": True})
     """Whether the node's value blends its estimate with its visited edges' prior-weighted mean."""
 
+    def completion(self, totals: Totals, estimate: Array) -> tuple[Array, Array, Array]:
+        """`(value, low, slope)`: a missing Q is `value`, and a Q becomes `(Q - low) * slope`."""
+        value, low = estimate, jnp.zeros_like(estimate)
+        if self.mix:
+            mean = totals.weighted / jnp.maximum(totals.mass, _TINY)
+            value = (value + totals.visits * mean) / (totals.visits + 1)
+        slope = (self.maxvisit_init[..., None] + totals.most) * self.value_scale[..., None]
+        if self.rescale:
+            # A row without a legal action is completed too, so it widens the span as in mctx.
+            low = jnp.where(totals.fewest > 0, totals.low, jnp.minimum(totals.low, value))
+            high = jnp.where(totals.fewest > 0, totals.high, jnp.maximum(totals.high, value))
+            slope /= jnp.maximum(high - low, jnp.maximum(self.epsilon[..., None], _LEAST))
+        return value, low, slope
+
     def __call__(self, node: Node) -> Float[Array, "*lane K"]:
         edges = node.edges
         seen, visits, q = edges.visits > 0, edges.visits.astype(jnp.float32), edges.q_value
-        prior = jnp.where(seen, jnp.maximum(edges.prior, 1e-30), 0)
-        count, most, mass, weighted, low, high, fewest = reduce_together(
+        prior = jnp.where(seen, jnp.maximum(edges.prior, _LEAST), 0)
+        totals = reduce_together(
             ("sum", visits),
             ("max", visits),
             ("sum", prior),
@@ -61,16 +91,13 @@ class CompletedQ:
             ("max", jnp.where(seen, q, -jnp.inf)),
             ("min", visits),
         )
-        value = node.estimate
-        if self.mix:
-            value = (value + count * (weighted / jnp.maximum(mass, _TINY))) / (count + 1)
-        q = jnp.where(seen, q, value)
-        if self.rescale:
-            # A row without a legal action is completed too, so it widens the span as in mctx.
-            low = jnp.where(fewest > 0, low, jnp.minimum(low, value))
-            high = jnp.where(fewest > 0, high, jnp.maximum(high, value))
-            q = (q - low) / jnp.maximum(high - low, self.epsilon[..., None])
-        return (self.maxvisit_init[..., None] + most) * self.value_scale[..., None] * q
+        value, low, slope = self.completion(Totals(*totals), node.estimate)
+        return (jnp.where(seen, q, value) - low) * slope
+
+
+def prior_logits(prior: Float[Array, "... K"]) -> Float[Array, "... K"]:
+    """Finite logarithms of priors."""
+    return jnp.where(prior > 0, jnp.log(jnp.maximum(prior, _TINY)), _LOWEST_LOGIT)
 
 
 @functools.cache
@@ -120,9 +147,18 @@ class GumbelRule:
         return cls(transform, noise, candidates, *earlier, most_considered, simulations)
 
     def _improved_logits(self, node: Node) -> Float[Array, "*lane K"]:
-        prior = node.edges.prior
-        logits = jnp.where(prior > 0, jnp.log(jnp.maximum(prior, _TINY)), _LOWEST_LOGIT)
-        return logits + self.transform(node)
+        return prior_logits(node.edges.prior) + self.transform(node)
+
+    def due(self, root_visits: Int[Array, "*lane"]) -> Int[Array, "*lane"]:
+        """The next simulation goes to a root edge that has had this many in this search."""
+        budgets = max(self.simulations - 1, 1), self.simulations
+        tables = [_halving_schedule(self.most_considered, n) for n in budgets]
+        schedule = np.concatenate(
+            [np.pad(tables[0], [(0, 0), (0, budgets[1] - budgets[0])]), tables[1]]
+        )
+        row = self.candidates + self.was_evaluated.astype(jnp.int32) * len(tables[0])
+        done = root_visits - self.earlier_root_visits
+        return lanes.read(jnp.asarray(schedule), row, jnp.clip(done, 0, self.simulations - 1))
 
     def _contest(self, node: Node, logits: Array, visits: Int[Array, "*lane"]) -> Array:
         """The scores of the root edges that have had this many visits in this search."""
@@ -133,15 +169,7 @@ class GumbelRule:
         logits = self._improved_logits(node)
 
         def at_root() -> Array:
-            budgets = max(self.simulations - 1, 1), self.simulations
-            tables = [_halving_schedule(self.most_considered, n) for n in budgets]
-            schedule = np.concatenate(
-                [np.pad(tables[0], [(0, 0), (0, budgets[1] - budgets[0])]), tables[1]]
-            )
-            row = self.candidates + self.was_evaluated.astype(jnp.int32) * len(tables[0])
-            done = node.visits[..., 0].astype(jnp.int32) - self.earlier_root_visits
-            due = lanes.read(jnp.asarray(schedule), row, jnp.clip(done, 0, self.simulations - 1))
-            return self._contest(node, logits, due)
+            return self._contest(node, logits, self.due(node.visits[..., 0].astype(jnp.int32)))
 
         def below_root() -> Array:
             visits = node.edges.visits.astype(jnp.float32)

@@ -18,9 +18,7 @@ FEATURES = 16
 def random_model(roots, actions, embedding):
     """The parameters of a one-layer recurrent network, and the roots' embeddings."""
     keys = jax.random.split(jax.random.key(0), 5)
-    shapes = dict(
-        mix=(FEATURES, FEATURES), policy=(FEATURES, actions), heads=(FEATURES, 2)
-    )
+    shapes = dict(mix=(FEATURES, FEATURES), policy=(FEATURES, actions), heads=(FEATURES, 2))
     params = {
         name: jax.random.normal(key, shape) / FEATURES**0.5
         for key, (name, shape) in zip(keys, shapes.items())

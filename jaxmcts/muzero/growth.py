@@ -11,6 +11,7 @@ from jaxmcts.core.allocation import Allocation
 from jaxmcts.core.lanes import keep, read, write
 from jaxmcts.core.transforms import capture, vary
 from jaxmcts.core.tree import TERMINAL, Arrival, Evaluation, Tree, has, plant
+from jaxmcts.muzero import child_lists
 from jaxmcts.muzero.interface import LoopFn
 from jaxmcts.muzero.model import Model, Step
 from jaxmcts.search.rmcts import recurse
@@ -27,7 +28,7 @@ def evaluated_roots(roots: Step, num_simulations: int) -> Tree:
 def grow(
     model: Model,
     tree: Tree,
-    rule: engine.Rule,
+    rule: Any,
     keys: Key[Array, "T"],
     max_depth: int | None,
     loop_fn: LoopFn,
@@ -50,22 +51,26 @@ def grow(
         step = capture(expand, row, [len(keys)])
         tree = vary(tree, step)
 
-    def simulate(index: Array, tree: Tree) -> Tree:
+    def simulate(index: Array, carry: tuple[Tree, Any]) -> tuple[Tree, Any]:
+        (tree, lists), index = carry, jnp.full_like(quota, index)
         embeddings, bare = tree.state, tree._replace(state=None)
-        pending = engine.no_pending(bare, 1)
-        _, pending = engine.select(
-            bare, pending, rule, seeds, quota, chance=False, max_depth=max_depth
-        )
+        if lists is None:
+            free = engine.no_pending(bare, 1)
+            _, pending = engine.select(
+                bare, free, rule, seeds, quota, chance=False, max_depth=max_depth
+            )
+        else:
+            lists, pending = child_lists.select(bare, lists, rule, index + 1, max_depth)
         parent, action, known = (jnp.maximum(x[:, 0], 0) for x in pending[:3])
-        index = jnp.full_like(action, index)
         leaf = lax.stop_gradient(step(read(embeddings, t, parent), action, index))
         place = jnp.where(known > 0, known, tree.size)
         embeddings = write(embeddings, (t, place), leaf.embedding, pending.taken[:, 0])
         nodes = leaf.arrival(None), leaf.evaluation()
         grown, _ = engine.back_up(bare, pending, pending.taken, nodes)
-        return vary(grown._replace(state=embeddings), tree)
+        return vary((grown._replace(state=embeddings), lists), tree)
 
-    return loop_fn(0, tree.capacity - 1, simulate, tree)
+    lists = child_lists.start(tree, rule) if child_lists.suits(rule) else None
+    return loop_fn(0, tree.capacity - 1, simulate, vary((tree, lists)))[0]
 
 
 def grow_recursively(

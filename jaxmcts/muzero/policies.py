@@ -12,8 +12,10 @@ from jaxmcts.core import tree as trees
 from jaxmcts.core.allocation import Allocation
 from jaxmcts.core.batch import Batch, run_flat
 from jaxmcts.core.checks import check_range, count_option
-from jaxmcts.core.noise import Exploration, Keys, gumbel_noise, noisy_prior
+from jaxmcts.core.engine import seeds_of
+from jaxmcts.core.noise import Exploration, Keys, noisy_prior
 from jaxmcts.core.result import draw_edge, visit_shares
+from jaxmcts.core.rows import mix_bits, unit_interval
 from jaxmcts.muzero.growth import evaluated_roots, grow, grow_recursively
 from jaxmcts.muzero.interface import (
     GumbelMuZeroExtraData,
@@ -31,7 +33,7 @@ from jaxmcts.muzero.qtransforms import (
 from jaxmcts.muzero.rules import AfterstateRule, MuZeroRule, scale_free_posterior
 from jaxmcts.muzero.search_tree import Tree
 from jaxmcts.search.gumbel import GumbelRule, QTransform
-from jaxmcts.shapes import Array, Bool
+from jaxmcts.shapes import Array, Bool, Float, Key
 
 
 class _Request(NamedTuple):
@@ -86,6 +88,12 @@ def _output(
 def _with_noise(roots: Step, keys: Keys, exploration: Exploration) -> Step:
     noise = exploration.noise(keys.noise, roots.prior >= 0)
     return roots._replace(prior=noisy_prior(roots.prior, noise))
+
+
+def _gumbel_noise(keys: Key[Array, "B"], count: int) -> Float[Array, "B count"]:
+    """Hashed draws, since `jax.random` would take a tenth of a short search."""
+    bits = mix_bits(seeds_of(keys)[:, None], lax.iota("int32", count)[None])
+    return -jnp.log(-jnp.log(unit_interval(bits)))
 
 
 def _by_visits(
@@ -223,7 +231,7 @@ def gumbel_muzero_policy(
 
     def search(roots: Step, keys: Keys, scale: Array, transform: QTransform) -> PolicyOutput:
         tree, legal = evaluated_roots(roots, request.simulations), roots.prior >= 0
-        noise = scale[:, None] * gumbel_noise(keys.noise, legal)
+        noise = scale[:, None] * _gumbel_noise(keys.noise, legal.shape[1])
         rule = GumbelRule.start(tree, transform, noise, legal, considered, request.simulations)
         tree = grow(request.model, tree, rule, keys.leaves, request.max_depth, loop_fn)
         return _output(tree, legal, *rule.decide(tree), GumbelMuZeroExtraData(root_gumbel=noise))

@@ -16,6 +16,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmcts.core.batch import Batch
+from jaxmcts.core.checks import check_range
 from jaxmcts.core.engine import Node
 from jaxmcts.core.rows import reduce_together
 from jaxmcts.muzero.search_tree import Tree
@@ -138,6 +139,8 @@ def resolve(qtransform: Any, batch: Batch) -> QTransform:
     bounds = [options.get("min_value", 0), options.get("max_value", 1)]
     if not any(isinstance(x, jax.core.Tracer) for x in bounds) and not np.less(*bounds).all():
         raise ValueError(f"min_value must be below max_value, got {bounds[0]} and {bounds[1]}")
+    for name in options.keys() & {"value_scale", "maxvisit_init", "epsilon"}:
+        check_range(name, options[name])
     fields = {
         _SWITCHES.get(name, name): bool(value) if name in _SWITCHES else batch.option(name, value)
         for name, value in call.kwargs.items()

@@ -27,6 +27,7 @@ from jaxmcts.shapes import Array, Bool, Float, Int
 _TINY = float(np.finfo(np.float32).tiny)
 _LEAST = 1e-30
 _LOWEST_LOGIT = -1e9
+_ROUNDING = 1e-5  # Means of equal returns may differ by this share, which is not to be stretched.
 
 
 class QTransform(Protocol):
@@ -76,6 +77,7 @@ class CompletedQ:
             low = jnp.where(totals.fewest > 0, totals.low, jnp.minimum(totals.low, value))
             high = jnp.where(totals.fewest > 0, totals.high, jnp.maximum(totals.high, value))
             slope /= jnp.maximum(high - low, jnp.maximum(self.epsilon[..., None], _LEAST))
+            slope = jnp.where(high - low > _ROUNDING * abs(high), slope, 0)
         return value, low, slope
 
     def __call__(self, node: Node) -> Float[Array, "*lane K"]:

@@ -34,8 +34,10 @@ class Fault(enum.IntEnum):
 def answer_shapes(model: GameModel, count: int) -> list[tuple[str, tuple[int, ...], str]]:
     """The name, shape and meaning of the logits and of the values for `count` leaves."""
     players = model.game.num_players
-    values = ((count,), "[L]") if players <= 2 else ((count, players), "[L, P]")
-    return [("logits", (count, model.kept_actions), "[L, max_actions]"), ("values", *values)]
+    return [
+        ("logits", (count, model.kept_actions), "[L, max_actions]"),
+        ("values", (count,), "[L]") if players <= 2 else ("values", (count, players), "[L, P]"),
+    ]
 
 
 def _locate(pool: Pool, leaf_id: UInt[Array, "L 2"]) -> tuple[Int[Array, "L"], Int[Array, "TS"]]:
@@ -78,8 +80,8 @@ def expand_and_backup(
     model, count, arrival = pool.model, len(leaf_id), pool.slots.arrival
     slot, row = _locate(pool, leaf_id)
     answer: Any = [
-        lax.stop_gradient(check_shape(name, array, *shape))
-        for array, (name, *shape) in zip((logits, values), answer_shapes(model, count))
+        lax.stop_gradient(check_shape(name, array, shape, meaning))
+        for array, (name, shape, meaning) in zip((logits, values), answer_shapes(model, count))
     ]
     if count == 0:
         return pool, slot

@@ -28,7 +28,7 @@ class Footprint(NamedTuple):
             sizes = (math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
             return -(-sum(sizes) // pool.num_trees)
 
-        tables = share((pool.tree._replace(size=None), pool.pending.paths))
+        tables = share((pool.tree, pool.pending.paths)) - share(pool.tree.size)
         return cls(share(pool) - tables, tables // pool.tree.capacity)
 
     def nodes_in(self, size: int) -> int:

@@ -62,7 +62,7 @@ def _fetch(arrays: Any) -> Any:
     leaves, structure = jax.tree.flatten(arrays)
     if next(iter(leaves[0].devices())).platform != "cpu":
         return jax.device_get(arrays)
-    return structure.unflatten(map(np.asarray, leaves))
+    return jax.tree.unflatten(structure, map(np.asarray, leaves))
 
 
 def _spec(arrays: Mapping[str, Any], rows: int) -> Spec:

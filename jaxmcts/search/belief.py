@@ -128,7 +128,7 @@ def belief_search(
             f" {type(game).__name__} lacks: search a game with nothing hidden directly"
         )
     view_type = jax.eval_shape(view, model.state_type, np.int32(0))
-    if jax.tree.structure(views) != jax.tree.structure(view_type):
+    if len({jax.tree.structure(views), jax.tree.structure(view_type)}) > 1:
         raise TypeError(
             f"views must be results of game.view(state, player), not {type(views).__name__}:"
             " belief_search is never given the true state"

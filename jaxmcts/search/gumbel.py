@@ -130,6 +130,12 @@ class GumbelRule:
     was_evaluated: Bool[Array, "T"]
     most_considered: int = dataclasses.field(metadata={"static": True})
     simulations: int = dataclasses.field(metadata={"static": True})
+    resample: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether `1 / sqrt(visits)` of a node's visits follow its prior, below the root.
+
+    The improved policy never returns to an action that looked bad once, which with chance may
+    have been bad luck.
+    """
 
     @classmethod
     def start(
@@ -178,7 +184,10 @@ class GumbelRule:
             masked = jnp.where(node.edges.legal, logits, -jnp.inf)
             top, count = reduce_together(("max", masked), ("sum", visits))
             weights = jnp.exp(masked - top)
-            return weights / reduce_together(("sum", weights))[0] - visits / (1 + count)
+            policy = weights / reduce_together(("sum", weights))[0]
+            if self.resample:
+                policy += (node.edges.prior - policy) * jax.lax.rsqrt(1 + count)
+            return policy - visits / (1 + count)
 
         return lanes.keep(node.is_root, at_root(), below_root())
 
@@ -218,7 +227,9 @@ def gumbel(
 
     Candidates are sampled from the prior without replacement, and halved in phases by
     `gumbel + logit + sigma(Q)`, where `sigma(Q)` is `(maxvisit_init + most visits) * value_scale`
-    times the node's Q-values stretched to span 0 to 1. So values may have any scale.
+    times the node's Q-values stretched to span 0 to 1. So values may have any scale. In a
+    game with chance, a shrinking share of visits below the root follows the prior, so that values
+    tend to their expectations.
 
     Args:
         game: The rules.
@@ -249,6 +260,7 @@ def gumbel(
         legal = root_mask(model, tree)
         noise = scale[:, None] * gumbel_noise(keys.noise, legal)
         rule = GumbelRule.start(tree, transform, noise, legal, considered, num_simulations)
+        rule = dataclasses.replace(rule, resample=model.extras.is_chance is not None)
         tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations)
         return summarize(tree, game.num_actions, *rule.decide(tree), *growth)
 

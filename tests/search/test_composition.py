@@ -174,7 +174,7 @@ def test_shard_map_and_sharded_jit_on_several_devices():
     )
     command = [sys.executable, "-c", f"import {__name__} as m; m.on_several_devices()"]
     done = subprocess.run(
-        command, env=os.environ | settings, capture_output=True, text=True, timeout=300
+        command, env=os.environ | settings, capture_output=True, text=True, timeout=300, check=False
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert len(done.stdout.splitlines()) == 2

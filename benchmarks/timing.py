@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+_LONG_SECONDS = 2.0  # A call this long is timed once: warming up makes no difference to it.
+
 
 class Measurement(NamedTuple):
     """What one function cost."""
@@ -35,10 +37,12 @@ def measure(function: Callable[..., Any], *args: Any, at_least: float = 0.5) -> 
     compiled = jax.jit(function).lower(*args).compile()
     compile_seconds = time.perf_counter() - start
     output = jax.block_until_ready(compiled(*args))
+    first_seconds = time.perf_counter() - start - compile_seconds
+    slow = first_seconds > _LONG_SECONDS
     memory = compiled.memory_analysis()
     return Measurement(
         compile_seconds,
-        median_seconds(lambda: compiled(*args), at_least),
+        first_seconds if slow else median_seconds(lambda: compiled(*args), at_least),
         output,
         memory.temp_size_in_bytes + memory.output_size_in_bytes,
     )

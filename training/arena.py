@@ -194,7 +194,9 @@ def referee(game: Game, table: Table, actions: Int[Array, "G"], may_end: bool = 
     carry = play(table, actions)
     after, _ = loop(lambda c: c[1].any(), roll, carry) if model.extras.is_chance else carry
     stands = (after.mover >= 0) | may_end
-    return keep(stands, after._replace(key=None), table._replace(key=None))._replace(key=after.key)
+    now, before = ((x.state, x.payoff, x.mover) for x in (after, table))
+    state, payoff, mover = keep(stands, now, before)
+    return Table(state, after.key, payoff, mover)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

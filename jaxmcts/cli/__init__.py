@@ -24,7 +24,7 @@ _TRAIN_EXTRA = ("flax", "optax", "orbax", "rich", "matplotlib")
 def _start_quickly() -> None:
     """Settings for a process of our own, most of whose time goes on tracing and compiling."""
     gc.freeze()  # Or each full collection walks all that JAX imported.
-    if jax.config.jax_compilation_cache_dir is None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "jaxmcts"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

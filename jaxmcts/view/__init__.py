@@ -54,7 +54,7 @@ def nodes_along(tree: Tree, actions: Iterable[int]) -> list[int]:
     return nodes
 
 
-def _rounded(values: Any) -> list[float]:
+def _rounded(values: Any) -> list[Any]:
     return np.nan_to_num(np.asarray(values, float)).round(4).tolist()
 
 
@@ -80,7 +80,7 @@ def _columns(game: Game, result: SearchResult) -> dict[str, Any]:
     return {
         "parent": tree.parent.tolist(),
         "move": [None, *map(name, tree.parent[1:], tree.action[1:])],
-        "board": [board_text(game, structure.unflatten(leaves)) for leaves in zip(*states)],
+        "board": [board_text(game, jax.tree.unflatten(structure, row)) for row in zip(*states)],
         "visits": tree.visits.tolist(),
         "prior": _rounded(prior),
         "value": _rounded(value),

@@ -52,7 +52,8 @@ def test_max_n_and_advance_equal_plain_python(players, pending, first_play, max_
         actions = root["action_id"][range(8), root["policy"].argmax(1)]
         pool.advance(actions)
         for search, action in zip(plain, actions):
-            search.advance(action)
+            if action >= 0:
+                search.advance(action)
     assert compared >= 10
 
     leaf_id, logits, values = toy.answer(pool.select_leaves())

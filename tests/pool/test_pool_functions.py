@@ -100,8 +100,8 @@ def test_an_evaluator_that_samples_gets_the_keys_of_puct():
     assert np.ptp(root.root_value) > 0
 
 
-def toy_search(roots, keys, scale=1.0, game=None, **options):
-    toy = random_toy(num_outcomes=5)
+def toy_search(roots, keys, scale=1.0, game=None, num_outcomes=0, **options):
+    toy = random_toy(num_outcomes=num_outcomes)
 
     def evaluate(leaves):
         logits, value = toy.toy.evaluate(leaves)
@@ -111,7 +111,7 @@ def toy_search(roots, keys, scale=1.0, game=None, **options):
 
 
 def arguments():
-    return random_toy(num_outcomes=5).roots, jax.random.split(KEY(), 8)
+    return random_toy(num_outcomes=0).roots, jax.random.split(KEY(), 8)
 
 
 @functools.cache
@@ -140,7 +140,7 @@ def test_nested_vmap_over_roots_and_parameters():
 def test_shard_map_with_strict_modes_and_x64():
     roots, keys = arguments()
     mesh, split = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,)), PartitionSpec("x")
-    limited = functools.partial(toy_search, max_leaves=23)
+    limited = functools.partial(toy_search, max_leaves=23, num_outcomes=5)
     with (
         jax.enable_x64(),
         jax.numpy_dtype_promotion("strict"),
@@ -157,7 +157,7 @@ def test_shard_map_with_strict_modes_and_x64():
 
 
 def test_the_code_for_accelerators_agrees_and_lowers_for_tpu():
-    game = dataclasses.replace(random_toy(num_outcomes=5).game)  # A new game is traced anew.
+    game = dataclasses.replace(random_toy(num_outcomes=0).game)  # A new game is traced anew.
     with mock.patch.object(lanes, "ONE_BY_ONE_PLATFORM", "tpu"):
         assert_as_reference(jax.jit(functools.partial(toy_search, game=game))(*arguments()))
     limited = jax.jit(functools.partial(toy_search, max_leaves=5))

@@ -66,7 +66,7 @@ def _choose(
 ) -> Int[Array, "*lane"]:
     """The child to enter from a node that has children, or 0 for its next unvisited edge."""
 
-    def fold(on: Array, step: Callable[[Any, _Child], Any], total: Any) -> Any:
+    def fold(on: On, step: Callable[[Any, _Child], Any], total: Any) -> Any:
         def advance(_: None, lane: Any, __: On) -> Any:
             at, total = lane
             visits = jnp.maximum(read(tree.visits, t, at), 1).astype(jnp.float32)
@@ -98,8 +98,9 @@ def _choose(
     best_open, open_mass = read((lists.best_open, lists.open_mass), t, node)
     visits = read(tree.visits, t, node).astype(jnp.float32)
     fewest = (best_open < 0).astype(jnp.float32)
-    totals = fold(True, count, Totals(None, zero, zero, zero, zero + 3e38, zero - 3e38, None))
-    totals = totals._replace(visits=visits - 1, fewest=fewest)
+    totals = fold(
+        True, count, Totals(visits - 1, zero, zero, zero, zero + 3e38, zero - 3e38, fewest)
+    )
     rows = jax.tree.map(lambda x: x[..., None], (totals, read(tree.estimate, t, node)))
     value, low, slope = (x[..., 0] for x in transform.completion(*rows))
 

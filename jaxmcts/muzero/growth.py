@@ -45,7 +45,8 @@ def grow(
     def expand(embedding: Any, action: Array, index: Array) -> Step:
         return model.step(embedding, action, jax.random.fold_in(keys[0], index[0]))
 
-    tree, step = vary(tree, (rule, keys)), expand
+    tree = vary(tree, (rule, keys))
+    step: Any = expand
     if loop_fn is lax.fori_loop:  # Another loop is there to carry the model's side effects.
         row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.action[0, 0], tree.size[0])
         step = capture(expand, row, [len(keys)])

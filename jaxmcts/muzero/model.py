@@ -38,7 +38,8 @@ class Step(NamedTuple):
 def _step(embedding: Any, numbers: list[Array], logits: Array, legal: Array) -> Step:
     """Nodes from float32 rewards, discounts and values, of which non-finite ones count as 0."""
     finite, flags = finite_value(jnp.stack(numbers, -1), logits, legal)
-    return Step(embedding, *jnp.unstack(finite, axis=-1), masked_prior(logits, legal), flags)
+    reward, discount, value = jnp.unstack(finite, axis=-1)
+    return Step(embedding, reward, discount, value, masked_prior(logits, legal), flags)
 
 
 def read_roots(root: RootFnOutput, invalid_actions: Any) -> tuple[Batch, Step]:

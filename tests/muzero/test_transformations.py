@@ -72,7 +72,7 @@ def test_lowers_for_accelerators(policy):
 
 
 def test_loop_fn_keys_closures_and_wide_embeddings():
-    """An un-jitted call uses the user's loop, a new key of their kind a step, and today's closure."""
+    """An un-jitted call uses the given loop and kind of key, and the current closure."""
     reward, loops = [1.0], []
 
     def loop_fn(start, stop, body, carry):

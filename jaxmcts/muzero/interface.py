@@ -1,18 +1,21 @@
 """What a learned model returns, and what a policy does. `B` counts roots, and `C` outcomes."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
-
-import chex
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from jaxmcts.muzero.search_tree import Tree
 from jaxmcts.shapes import Array, Float, Int
+
+if TYPE_CHECKING:  # chex does not declare the constructors that it makes.
+    from dataclasses import dataclass
+else:
+    from chex import dataclass
 
 Extra = TypeVar("Extra")
 RecurrentState = Any
 
 
-@chex.dataclass(frozen=True)
+@dataclass(frozen=True)
 class RootFnOutput:
     """The model's view of the positions to search."""
 
@@ -22,7 +25,7 @@ class RootFnOutput:
     """A pytree whose leaves lead with `B`."""
 
 
-@chex.dataclass(frozen=True)
+@dataclass(frozen=True)
 class RecurrentFnOutput:
     """One step of the model. The action's return is `reward + discount * value`."""
 
@@ -33,7 +36,7 @@ class RecurrentFnOutput:
     value: Float[Array, "B"]
 
 
-@chex.dataclass(frozen=True)
+@dataclass(frozen=True)
 class DecisionRecurrentFnOutput:
     """The afterstate that an action leads to, before chance has moved."""
 
@@ -41,7 +44,7 @@ class DecisionRecurrentFnOutput:
     afterstate_value: Float[Array, "B"]
 
 
-@chex.dataclass(frozen=True)
+@dataclass(frozen=True)
 class ChanceRecurrentFnOutput:
     """The state that an outcome leads to. Its return is `reward + discount * value`."""
 
@@ -51,14 +54,14 @@ class ChanceRecurrentFnOutput:
     discount: Float[Array, "B"]
 
 
-@chex.dataclass(frozen=True)
+@dataclass(frozen=True)
 class GumbelMuZeroExtraData:
     """`search_tree.extra_data` after a Gumbel search."""
 
     root_gumbel: Float[Array, "B A"]
 
 
-@chex.dataclass(frozen=True)
+@dataclass(frozen=True)
 class PolicyOutput(Generic[Extra]):
     """A move and a training target for each root."""
 

@@ -156,6 +156,8 @@ class StochasticModel(Model):
             [jnp.zeros_like(value), jnp.ones_like(value), value],
             _numbers(name, output, "reward discount value", rows),
         )
-        states = keep(decides, (state, reached), (_like(name, following, state), afterstate))
-        embedding = StochasticRecurrentState(*states, ~decides)
+        state, afterstate = keep(
+            decides, (state, reached), (_like(name, following, state), afterstate)
+        )
+        embedding = StochasticRecurrentState(state, afterstate, ~decides)
         return _step(embedding, numbers, logits, is_outcome == decides[:, None])

@@ -1,9 +1,8 @@
 """The engine's tree, read through mctx's field names."""
 
 import dataclasses
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -13,10 +12,15 @@ from jaxmcts.core.result import Status, visit_shares
 from jaxmcts.core.tree import Edges, has
 from jaxmcts.shapes import Array, Bool, Float, Int
 
+if TYPE_CHECKING:  # chex does not declare the constructors that it makes.
+    from dataclasses import dataclass
+else:
+    from chex import dataclass
+
 Extra = TypeVar("Extra")
 
 
-@chex.dataclass(frozen=True)
+@dataclass(frozen=True)
 class SearchSummary:
     """The statistics of the roots."""
 

@@ -47,13 +47,13 @@ def read_solved(path: Path) -> Solved:
     return Solved(jax.jit(jax.vmap(replay))(moves), sets, np.sign(scores))
 
 
-def mistake_rates(solved: Solved, evaluate, num_simulations: int = 600) -> dict[str, float]:
-    """Percent by set, and their mean, for PUCT with its default options."""
+def mistake_rates(solved: Solved, evaluate, num_simulations=600, search=jaxmcts.puct):
+    """Percent by set, and their mean."""
 
     @jax.jit
     def choose(states):
         key = jax.random.key(0)
-        return jaxmcts.puct(GAME, evaluate, states, key, num_simulations=num_simulations).action
+        return search(GAME, evaluate, states, key, num_simulations=num_simulations).action
 
     count = len(solved.sets)
     chunks = np.resize(solved.states, (-(-count // _CHUNK), _CHUNK, *solved.states.shape[1:]))

@@ -4,10 +4,12 @@
 
 Each iteration plays a batch of pgx's games from the start with mctx's Gumbel search at 32
 simulations, restarting those that end. It then takes one pass of Adam over those positions and
-drops them. Values learn from the results of finished games.
+drops them. Values learn from the results of finished games. Its priors are sharp, which can mislead
+PUCT, so the network is judged with its own search too.
 """
 
 import argparse
+import functools
 import time
 from pathlib import Path
 
@@ -18,6 +20,7 @@ import optax
 import pgx
 from pgx.experimental import auto_reset
 
+import jaxmcts
 from benchmarks.mistakes import GAME, mistake_rates, read_solved
 from benchmarks.peer import variant
 from benchmarks.timing import print_table
@@ -118,9 +121,13 @@ def main() -> None:
             params, state, _ = jax.block_until_ready(step)
 
     evaluate = as_evaluator(network.architecture, params["params"])
-    rates = mistake_rates(read_solved(args.solved), evaluate)
-    positions = count * args.num_games * args.num_moves
-    print_table(["Minutes", "Positions", *rates], [[args.minutes, positions, *rates.values()]])
+    solved, positions = read_solved(args.solved), count * args.num_games * args.num_moves
+    searches = {"PUCT": jaxmcts.puct, "Gumbel": functools.partial(jaxmcts.gumbel, gumbel_scale=0.0)}
+    rows = (
+        [name, positions, *mistake_rates(solved, evaluate, search=search).values()]
+        for name, search in searches.items()
+    )
+    print_table(["Judged with", "Positions", *dict.fromkeys(solved.sets), "mean"], rows)
 
 
 if __name__ == "__main__":

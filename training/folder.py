@@ -108,7 +108,7 @@ class RunFolder:
             conflicts = [f"another game, {name}"]
         if conflicts:
             raise ValueError(
-                f"the run in {self.path} has {'; '.join(conflicts)}: give a new folder for a new run"
+                f"the run in {self.path} has {'; '.join(conflicts)}: give a new run a new folder"
             )
         return settings
 

@@ -22,8 +22,8 @@ from jaxmcts.training.selfplay import Tally
 from jaxmcts.training.settings import Settings
 
 _AXIS = "games"
-_VALUE_WEIGHT = 1.0
-_AVERAGING = 0.03
+_VALUE_WEIGHT = 2.0
+_AVERAGING = 0.1
 
 
 class TrainState(NamedTuple):
@@ -46,7 +46,7 @@ class Losses(NamedTuple):
     policy: Float[Array, ""]
     """The cross-entropy to the search's policy."""
     value: Float[Array, ""]
-    """The squared error, in units of `value_scale`."""
+    """Twice the squared error, in units of `value_scale`."""
 
 
 class Progress(NamedTuple):
@@ -63,7 +63,7 @@ def losses(outputs: Outputs, batch: Minibatch, value_scale: float = 1.0) -> Loss
     logits, value = outputs
     log_prior = jax.nn.log_softmax(jnp.where(batch.legal, logits, -1e9))
     error = (value - batch.value) / value_scale
-    return Losses(-(batch.policy * log_prior).sum(1).mean(), (error**2).mean())
+    return Losses(-(batch.policy * log_prior).sum(1).mean(), _VALUE_WEIGHT * (error**2).mean())
 
 
 def optimizer(weight_decay: float) -> optax.GradientTransformation:
@@ -130,7 +130,7 @@ class Learner:
         return TrainState._make(map(place, self._specs, jax.eval_shape(self.init)))
 
     def iterate(self, state: TrainState, learning_rate: float) -> tuple[TrainState, Progress]:
-        """Plays `num_moves` moves of each game, then takes `num_updates` steps. Consumes `state`."""
+        """Plays `num_moves` moves a game, then takes `num_updates` steps. Consumes `state`."""
         games, examples, tally = self.play(state.average, state.games, state.iteration)
         rate = np.float32(learning_rate)
         return self._learn_from(state._replace(games=games), examples, tally, rate)
@@ -178,13 +178,14 @@ class Learner:
 
         def loss(params: Params, batch: Minibatch) -> tuple[Array, Losses]:
             parts = losses(self._apply(params, batch.observation), batch, settings.value_scale)
-            return parts.policy + _VALUE_WEIGHT * parts.value, parts
+            return parts.policy + parts.value, parts
 
         def update(carry: Any, key: Array) -> tuple[Any, Losses]:
             params, average, optimizer = carry
             batch = replay.sample(self._self_play.model, ring, written, window, key, size)
             grads, parts = lax.pmean(jax.grad(loss, has_aux=True)(params, batch), _AXIS)
-            steps, optimizer = self._optimizer.update(grads, optimizer, params)
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # Optax.
+                steps, optimizer = self._optimizer.update(grads, optimizer, params)
             params = jax.tree.map(lambda x, step: x + learning_rate * step, params, steps)
             return (params, optax.incremental_update(params, average, _AVERAGING), optimizer), parts
 

@@ -1,5 +1,7 @@
 """A run's settings, and their defaults for a game and a device."""
 
+# ruff: noqa: RUF009  (`_about` returns a field, not a default.)
+
 import dataclasses
 import inspect
 import math
@@ -104,11 +106,11 @@ class Settings:
             value_scale=survey.value_scale,
             num_games=games * devices,
             num_moves=32,
-            opening_moves=survey.length // 2,
-            td_lambda=0.7,
+            opening_moves=3 * survey.length // 4,
+            td_lambda=0.85,
             replay_iterations=64,
-            batch_size=4 * games * devices,
-            num_updates=32,
+            batch_size=8 * games * devices,
+            num_updates=16,
             learning_rate=0.01,
             weight_decay=0.03,
         )

@@ -101,10 +101,10 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--num-games", type=int, default=128)
     parser.add_argument("--num-moves", type=int, default=128)
-    parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--learning-rate", type=float, default=0.001)
+    parser.add_argument("--batch-size", type=int, default=1024)
+    parser.add_argument("--learning-rate", type=float, default=0.003)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--repaired", action="store_true", help="repair mctx's backup")
+    parser.add_argument("--stock", action="store_true", help="leave mctx's slow backup as it is")
     args = parser.parse_args()
 
     settings, key = Settings.for_game(GAME), jax.random.key(args.seed)
@@ -114,7 +114,7 @@ def main() -> None:
     iteration = make_iteration(network, optimizer, args.num_games, args.num_moves, args.batch_size)
     params = jax.jit(network.init)(key, GAME.observe(GAME.init(key))[None])
     state, count = jax.jit(optimizer.init)(params), 0
-    with variant(args.repaired):
+    with variant(repaired=not args.stock):
         while time.monotonic() - start < 60 * args.minutes:
             count += 1
             step = iteration(params, state, jax.random.fold_in(key, count))

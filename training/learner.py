@@ -190,8 +190,9 @@ class Learner:
             return (params, optax.incremental_update(params, average, _AVERAGING), optimizer), parts
 
         keys = jax.random.split(self._key(2, iteration), settings.num_updates)
-        learnt, parts = lax.scan(update, (state.params, state.average, state.optimizer), keys)
-        finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((learnt[0], parts))])
+        start = state.params, state.average, state.optimizer
+        (params, average, optimizer), parts = lax.scan(update, start, keys)
+        finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((params, parts))])
         games, faults = lax.psum([count.sum(dtype=jnp.int32) for count in tally], _AXIS)
         progress = Progress(jax.tree.map(jnp.mean, parts), games, finite.all() & (faults == 0))
-        return TrainState(iteration, *learnt, state.games, ring), progress
+        return TrainState(iteration, params, average, optimizer, state.games, ring), progress

@@ -35,11 +35,31 @@ def _matmul_backward(dtype: DTypeLike, factors: tuple[Array, Array], grad: Array
 _matmul.defvjp(lambda x, kernel, dtype: (_matmul(x, kernel, dtype), (x, kernel)), _matmul_backward)
 
 
+def _dense(x: Float[Array, "... I"], kernel: Float[Array, "I O"], dtype: DTypeLike) -> Array:
+    return _matmul(x.reshape(-1, x.shape[-1]), kernel, dtype).reshape(*x.shape[:-1], -1)
+
+
 def _convolve(x: Float[Array, "L H W I"], kernel: Float[Array, "9*I O"], dtype: DTypeLike) -> Array:
     window = kernel.reshape(3, 3, x.shape[-1], -1).astype(dtype)
     axes = ("NHWC", "HWIO", "NHWC")
     y = lax.conv_general_dilated(x.astype(dtype), window, (1, 1), "SAME", dimension_numbers=axes)
     return y.astype(jnp.float32)
+
+
+def _convolve_backward(dtype: DTypeLike, factors: tuple[Array, Array], grad: Array) -> Any:
+    x, kernel = factors
+    _, height, width, channels = x.shape
+    reverse = kernel.reshape(9, channels, -1)[::-1].swapaxes(1, 2).reshape(-1, channels)
+    padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    shifts = [padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
+    rows = grad.reshape(-1, grad.shape[-1])
+    by_shift = [_matmul(shift.reshape(-1, channels).T, rows, dtype) for shift in shifts]
+    return _convolve(grad, reverse, dtype), jnp.concatenate(by_shift)
+
+
+# On a CPU, XLA runs its own gradient of a convolution many times slower inside a loop.
+_convolve_on_cpu = jax.custom_vjp(_convolve, nondiff_argnums=(2,))
+_convolve_on_cpu.defvjp(lambda x, k, dtype: (_convolve(x, k, dtype), (x, k)), _convolve_backward)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +106,7 @@ class Architecture:
     def __call__(self, params: Params, observation: Any, dtype: DTypeLike = "float32") -> Outputs:
         """The outputs for a batch of observations, with products taken in `dtype`."""
 
-        def dense(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
-            return _matmul(x.reshape(-1, x.shape[-1]), kernel, dtype).reshape(*x.shape[:-1], -1)
-
-        def layer(name: str, x: Array, product: Callable[..., Array] = dense) -> Array:
+        def layer(name: str, x: Array, product: Callable[..., Array] = _dense) -> Array:
             y = product(x, params[name], dtype)
             return y + lax.broadcast(params[f"{name}_bias"], y.shape[:-1])
 
@@ -101,7 +118,8 @@ class Architecture:
                 f"the network is for another game: it takes observations of"
                 f" {math.prod(self.input_shape)} numbers, and this game's have {x.shape[1]}"
             )
-        trunk = _convolve if self.kind == "conv" else dense
+        convolve = _convolve_on_cpu if jax.default_backend() == "cpu" else _convolve
+        trunk = convolve if self.kind == "conv" else _dense
         x = layer("stem", x.reshape(rows, *self.input_shape), trunk)
         for block in range(self.blocks):
             hidden = jax.nn.relu(layer(f"block{block}_in", x, trunk))

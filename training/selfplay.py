@@ -122,14 +122,14 @@ class SelfPlay:
             return after.state, record
 
         end, record = lax.scan(move, vary(states, key), jax.random.split(key, num_moves))
-        positions, policy, mover, transitions, over, faulty = record
+        positions, (action_id, policy), mover, transitions, over, faulty = record
         returns = lambda_returns(transitions)
         if model.game.num_players <= 2:
             by_seat = jnp.where(mover[..., None] == 0, returns, -returns)
         else:
             by_seat = jax.vmap(rotate)(returns, -mover)
         tally = Tally(over.sum(0, dtype=jnp.int32), faulty.any(0))
-        return end, Examples(positions, *policy, by_seat), tally
+        return end, Examples(positions, action_id, policy, by_seat), tally
 
     def _compact(self, policy: Float[Array, "G A"]) -> tuple[Array | None, Array]:
         """The ids and weights of the actions that an example keeps."""

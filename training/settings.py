@@ -92,24 +92,32 @@ class Settings:
         sizes = {"mlp": (128, 3), "conv": (16, 2)} if cpu else {"mlp": (512, 4), "conv": (128, 6)}
         width, blocks = sizes.get(network, (1, 1))
         games = (32 if network == "conv" else 256) if cpu else (256 if wide else 1024)
+        games = count_option("num_games", given.get("num_games", games * devices))
+        kept = count_option(
+            "max_actions", given.get("max_actions", 64 if wide else game.num_actions)
+        )
+        moves = count_option("num_moves", given.get("num_moves", 32))
+        state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model.state_type))
+        iteration_bytes = games * moves * (state_bytes + 8 * min(kept, game.num_actions))
+        replay_bytes = devices * 2 ** (28 if cpu else 31)
         defaults = dict(
             seed=0,
-            search="puct",
+            search="gumbel" if wide else "puct",  # Visit counts say little about many actions.
             search_options={},
             num_simulations=8 if hidden else 32,
-            max_actions=64 if wide else game.num_actions,
+            max_actions=kept,
             num_worlds=2 if hidden else 1,
             network=network,
             width=width,
             blocks=blocks,
             dtype="bfloat16",
             value_scale=survey.value_scale,
-            num_games=games * devices,
-            num_moves=32,
+            num_games=games,
+            num_moves=moves,
             opening_moves=3 * survey.length // 4,
             td_lambda=0.85,
-            replay_iterations=64,
-            batch_size=8 * games * devices,
+            replay_iterations=min(max(replay_bytes // iteration_bytes, 4), 64),
+            batch_size=8 * games,
             num_updates=16,
             learning_rate=0.01,
             weight_decay=0.03,
@@ -143,7 +151,7 @@ class Settings:
             if model.extras.view is None:
                 return search(game, evaluate, states, key, **options)
             views = jax.vmap(model.extras.view)(states, jax.vmap(game.to_play)(states))
-            merging = dict(num_worlds=self.num_worlds, temperature=1.0) | options
+            merging: Any = dict(num_worlds=self.num_worlds, temperature=1.0) | options
             return jaxmcts.belief_search(search, game, evaluate, views, key, **merging)
 
         return SelfPlay(model, run, self.opening_moves, self.td_lambda)

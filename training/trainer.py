@@ -144,13 +144,13 @@ class _Run:
         learner, notes, lead = self.learner, self.notes, -math.inf
         if self.writes:
             count = 2 * learner.settings.num_games // learner.devices
-            agents = [
+            now, earlier = [
                 arena.Agent(None, learner.evaluator(params), batch_size=count, temperature=0.25)
                 for params in jax.device_put([_on_host(self.state.average), _on_host(self.rival)])
             ]
             key = jax.random.key(notes.iteration)
             options: Any = dict(opening_moves=0, num_games=count, max_moves=500)
-            score = arena.match(learner.game, *agents, key, **options).score
+            score = arena.match(learner.game, now, earlier, key, **options).score
             lead = arena.elo((score * count + 0.5) / (count + 1))
         (lead,) = _agree(lead)
         notes.elo, notes.rated_at = notes.rival_elo + lead, notes.iteration

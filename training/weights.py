@@ -45,6 +45,7 @@ def read_network(source: str | os.PathLike[str]) -> tuple[Architecture, Params]:
         raise ValueError(
             f"there is no network at {path}: give a run's folder, or one of {', '.join(_SHIPPED)}"
         )
+    params: dict[str, Any]
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             about = json.loads(arrays["about"].item())

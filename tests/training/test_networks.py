@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -48,6 +49,17 @@ def test_gradients_match_finite_differences():
     with jax.default_matmul_precision("highest"):
         apply = jax.jit(lambda params: conv(params, inputs))
         check_grads(apply, (random_params(conv),), 1, ["rev"], 0.02, 0.02, eps=1e-3)
+
+
+def test_a_convolutions_gradient_is_the_same_on_every_device(monkeypatch):
+    conv = dataclasses.replace(MLP, kind="conv", width=3, blocks=1, input_shape=(2, 3, 4))
+    inputs, grads = np.random.default_rng(1).normal(size=(2, 2, 3, 4)), []
+    for backend in ("cpu", "gpu"):
+        monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
+        gradient = jax.jit(jax.grad(lambda params: conv(params, inputs)[0].var()))
+        with jax.default_matmul_precision("highest"):
+            grads.append(gradient(random_params(conv)))
+    chex.assert_trees_all_close(*grads, atol=1e-5)
 
 
 def test_an_evaluator_gives_logits_by_row_and_values_by_player():

@@ -41,6 +41,7 @@ class ConnectFour:
     num_actions: ClassVar[int] = 7
     num_players: ClassVar[int] = 2
     num_symmetries: ClassVar[int] = 2
+    max_return: ClassVar[float] = 1.0
 
     def init(self, key: Array) -> Words:
         """The empty board."""

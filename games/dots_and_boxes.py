@@ -97,6 +97,11 @@ class DotsAndBoxes:
         n = self._bands
         return [state[i] for i in range(2 * n, 3 * n)], [state[i] for i in range(3 * n, 4 * n)]
 
+    @property
+    def max_return(self) -> float | None:
+        """A win's payoff, where all wins pay alike."""
+        return 1.0 if self.payoff == "win" else None
+
     def init(self, key: Array) -> Words:
         """The empty board."""
         return jnp.zeros(4 * self._bands + 1, jnp.uint32)

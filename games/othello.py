@@ -114,6 +114,11 @@ class Othello:
     def __post_init__(self) -> None:
         check_payoff(self.payoff)
 
+    @property
+    def max_return(self) -> float | None:
+        """A win's payoff, where all wins pay alike."""
+        return 1.0 if self.payoff == "win" else None
+
     def init(self, key: Array) -> Words:
         """The opening position, with black to play."""
         boards = [sum(1 << s for s in board) for board in ((28, 35), (27, 36), (19, 26, 37, 44))]

@@ -56,6 +56,8 @@ class Extras:
 
     Attributes:
         discount: Multiplies the value of the next state, at every step.
+        max_return: No player's return from any state is higher. Adaptive RMCTS takes a move
+            that surely earns it as a proven win.
         end_turn_action: An action id that truncation never cuts while it is legal.
         action_features: `(state, action_id) -> features` of one action.
         position_key: `(state) -> uint32 [W]`, equal only for states that are alike in every way.
@@ -73,6 +75,7 @@ class Extras:
     """
 
     discount: float = 1.0
+    max_return: float | None = None
     end_turn_action: int | None = None
     action_features: Callable[..., Any] | None = None
     position_key: Callable[..., Array] | None = None

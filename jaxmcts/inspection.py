@@ -13,7 +13,7 @@ from jaxmcts.core.lanes import read
 from jaxmcts.core.leaves import Evaluator
 from jaxmcts.core.model import GameModel
 from jaxmcts.core.result import SearchResult
-from jaxmcts.core.tree import action_of, edges_of
+from jaxmcts.core.tree import BY_PRIOR, CHANCE, PROVEN, action_of, edges_of, has
 from jaxmcts.game import Game
 from jaxmcts.shapes import Array, Int
 
@@ -22,7 +22,8 @@ def principal_variation(result: SearchResult, max_length: int = 32) -> Int[Array
     """The line that a search expects, as action ids padded with -1.
 
     It starts with `result.action`, and then follows the most visited edge, with ties to the higher
-    return. At a chance node the entry is an outcome.
+    return. Where visits say nothing of merit, at a proven node or after one round of RMCTS, it
+    follows the highest return. At a chance node the entry is an outcome.
     """
     batch = Batch(result.action.shape)
     tree, first = batch.flatten((result.tree, result.action))
@@ -31,10 +32,13 @@ def principal_variation(result: SearchResult, max_length: int = 32) -> Int[Array
 
     def follow(node: Array, _: None) -> tuple[Array, Array]:
         edges = edges_of(tree, t, node)
-        most = edges.visits.max(-1, keepdims=True)
-        edge = jnp.argmax(jnp.where(edges.visits == most, edges.q_value, -jnp.inf), -1).astype(
-            "int32"
+        flags = read(tree.flags, t, node)
+        by_return = has(flags | tree.flags[:, 0] & BY_PRIOR, PROVEN | BY_PRIOR) & ~has(
+            flags, CHANCE
         )
+        visits = jnp.where(by_return[:, None], jnp.minimum(edges.visits, 1), edges.visits)
+        most = visits.max(-1, keepdims=True)
+        edge = jnp.argmax(jnp.where(visits == most, edges.q_value, -jnp.inf), -1).astype("int32")
         going = (node > 0) & (most[:, 0] > 0)
         child = read(tree.child, t, node, edge).astype(jnp.int32)
         return jnp.where(going, child, 0), jnp.where(going, action_of(tree, t, node, edge), -1)

@@ -64,7 +64,7 @@ def keep(on: On, new: Any, old: Any) -> Any:
         return new
 
     def one(a: Array, b: Array) -> Array:
-        return jnp.where(jnp.expand_dims(on, range(np.ndim(on), np.ndim(a))), a, b)
+        return jnp.where(jnp.expand_dims(on, range(np.ndim(on), max(np.ndim(a), np.ndim(b)))), a, b)
 
     return jax.tree.map(one, new, old)
 
@@ -214,9 +214,3 @@ def append(items: Any, length: Int[Array, ""], values: Any, on: On) -> tuple[Any
         return write(items, (length,), values), length + count
     ends = length + lax.cumsum(count)
     return write(items, (ends - 1,), values, on), ends[-1]
-
-
-def copy_entry(tables: Any, source: tuple[Any, ...], target: tuple[Any, ...], on: On) -> Any:
-    """Copies `table[source]` to `table[target]` in every leaf."""
-    values = read(tables, *source)
-    return write(tables, target, values, on)

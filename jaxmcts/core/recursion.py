@@ -3,7 +3,7 @@
 Budget is *poured* from a node into its edges. New children wait in one first-in-first-out queue,
 where they are *stepped*, *evaluated* a chunk at a time, and *settled*: those with budget left pour
 in their turn. When nothing is left to pour, the nodes that poured are updated in reverse order.
-A node's index and random offset depend on its own tree alone, never on chunks or batch-mates.
+A node's index, and so its random offset, depend on its own tree alone.
 """
 
 import dataclasses
@@ -16,12 +16,11 @@ from jax import lax
 
 from jaxmcts.core import lanes
 from jaxmcts.core.allocation import Allocation, Rounds, split_budget
-from jaxmcts.core.engine import seeds_of
 from jaxmcts.core.lanes import On, append, read, write
 from jaxmcts.core.repeats import Seen, first_occurrence, nothing_seen
 from jaxmcts.core.rows import mix_bits, own_value, unit_interval
 from jaxmcts.core.transforms import Captured, loop, vary
-from jaxmcts.core.tree import TERMINAL, Tree, evaluated_fields, has, put
+from jaxmcts.core.tree import BY_PRIOR, PROVEN, TERMINAL, Tree, evaluated_fields, has, put
 from jaxmcts.shapes import Array, Float, Int, Key, UInt
 
 _LOCKSTEP_WIDTH = 4096
@@ -55,8 +54,6 @@ class Work(NamedTuple):
     """A search in progress. Queues name a node by `t * N + node`."""
 
     tree: Tree
-    seed: UInt[Array, "T N"]
-    """A hash of the root's key and the path."""
     first_value: Float[Array, "T N V"]
     value: Float[Array, "T N V"]
     gain: Float[Array, "T N V"]
@@ -89,6 +86,7 @@ class Recursion:
         chunk_sizes: Row counts for `evaluate`, descending. `arrive` gets the first.
         allocation: How nodes split budget and combine returns.
         keys: One a root.
+        seeds: The keys' seeds.
         capacity: `N`.
     """
 
@@ -98,6 +96,7 @@ class Recursion:
     chunk_sizes: tuple[int, ...]
     allocation: Allocation
     keys: Key[Array, "T"]
+    seeds: UInt[Array, "T"]
     capacity: int
 
     def _locate(self, ids: Array) -> tuple[Array, Array]:
@@ -107,27 +106,27 @@ class Recursion:
         width = min(_LOCKSTEP_WIDTH, self.chunk_sizes[0])
         return lanes.for_each(start, stop, step, work, width=width)
 
-    def _node_keys(self, work: Work, t: Array, node: Array) -> Key[Array, "L"]:
-        return jax.vmap(jax.random.fold_in)(read(self.keys, t), read(work.seed, t, node))
+    def _node_keys(self, t: Array, node: Array) -> Key[Array, "L"]:
+        return jax.vmap(jax.random.fold_in)(read(self.keys, t), node)
 
     def _pour(self, work: Work, place: Array, on: On, rounds: Rounds) -> Work:
         """Splits one node's amount among its edges."""
         ids, amount = read(work.pours.items, place)
         t, parent = self._locate(ids)
-        tree, seed = work.tree, read(work.seed, t, parent)
-        weights = self.allocation.weights(tree, work.gain, work.value, t, parent, amount, rounds)
-        offset = unit_interval(mix_bits(seed, -1 - rounds.index))
+        tree = work.tree
+        weights = self.allocation.weights(tree, work.gain, work.value, (t, parent), amount, rounds)
+        offset = unit_interval(mix_bits(mix_bits(read(self.seeds, t), parent), rounds.index))
         shares = split_budget(weights, jnp.where(on, amount, 0), offset)
         action_id = None if tree.action_id is None else read(tree.action_id, t, parent)
         known = read(tree.child, t, parent).astype(jnp.int32) if rounds.count > 1 else None
 
         def give(work: Work, lane: Any, edge: Array, on: On) -> Work:
-            t, parent, seed, share, action_id, known = lane
+            t, parent, share, action_id, known = lane
             tree, pours = work.tree, work.pours
             new = on if known is None else on & (known == 0)
             action = edge if action_id is None else action_id
             size, node = lanes.claim(tree.size, t, new)
-            visits = rounds.first_share(share)
+            visits = rounds.accepted(share)
             if known is not None:
                 node = jnp.where(new, node, known)
                 onward = ~new & ~has(read(tree.flags, t, node), TERMINAL)
@@ -136,12 +135,11 @@ class Recursion:
             tree = put(tree, t, node, on, parent=parent, action=action, visits=visits)
             return work._replace(
                 tree=tree._replace(size=size, child=write(tree.child, (t, parent, edge), node, on)),
-                seed=write(work.seed, (t, node), mix_bits(seed, action), on),
                 fresh=work.fresh.push(t * self.capacity + node, new),
                 pours=pours,
             )
 
-        lane = (t, parent, seed, shares, action_id, known)
+        lane = (t, parent, shares, action_id, known)
         return lanes.for_each_true(shares > 0, give, work, lane)
 
     def _pour_level(self, work: Work, rounds: Rounds) -> Work:
@@ -159,7 +157,7 @@ class Recursion:
         t, node = self._locate(read(fresh.items, places))
         parent, action = read((tree.parent, tree.action), t, node)
         state = read(tree.state, t, jnp.maximum(parent, 0))
-        arrival = self.arrive(state, action, self._node_keys(work, t, node))
+        arrival = self.arrive(state, action, self._node_keys(t, node))
         wanted, seen = ~has(arrival.flags, TERMINAL), work.seen
         if seen is not None:
             seen, first = first_occurrence(seen, jax.vmap(self.position_key)(arrival.state), places)
@@ -179,7 +177,7 @@ class Recursion:
         unique, places, count = work.unique.take(size)
         t, node = self._locate(read(work.fresh.items, read(unique.items, places)))
         state, player, flags = read((work.tree.state, work.tree.player, work.tree.flags), t, node)
-        evaluation = self.evaluate(state, flags, self._node_keys(work, t, node))
+        evaluation = self.evaluate(state, flags, self._node_keys(t, node))
         rows = (t, node, evaluated_fields(evaluation, player, flags), evaluation.value)
 
         def store(work: Work, row: Array, on: On) -> Work:
@@ -201,9 +199,10 @@ class Recursion:
             source = self._locate(read(work.fresh.items, first))
             target = self._locate(read(work.fresh.items, place))
             names = ("prior", "action_id", "estimate", "flags")
-            tables = {name: getattr(work.tree, name) for name in names}, work.first_value
-            fields, value = lanes.copy_entry(tables, source, target, on)
-            return work._replace(tree=work.tree._replace(**fields), first_value=value)
+            fields = read({name: getattr(work.tree, name) for name in names}, *source)
+            fields["flags"] &= ~PROVEN  # A proof belongs to the subtree that made it.
+            value = write(work.first_value, target, read(work.first_value, *source), on)
+            return work._replace(tree=put(work.tree, *target, on, **fields), first_value=value)
 
         return lanes.when(on & (first != place), copy, work)
 
@@ -235,16 +234,18 @@ class Recursion:
     def _update(self, work: Work, place: Array, on: On, rounds: Rounds) -> Work:
         """Recomputes the value of a node that poured, from its children's."""
         at = self._locate(read(work.pours.items[0], place))
-        first_value = read(work.first_value, *at)
-        policy, value, visits = self.allocation.combine(work.tree, work.gain, *at, first_value)
+        node = self.allocation.combine(
+            work.tree, work.gain, read(work.first_value, *at), at, rounds
+        )
 
         def store(work: Work, on: On) -> Work:
-            if rounds.count > 1:
-                work = work._replace(tree=put(work.tree, *at, on, visits=visits))
-            work = work._replace(policy=write(work.policy, at[:1], policy, on & (at[1] == 0)))
-            return _set_value(work, at, value, on)
+            if node.proven is not None:
+                flags = read(work.tree.flags, *at) | node.proven.astype(jnp.int32) * PROVEN
+                work = work._replace(tree=put(work.tree, *at, on, visits=node.visits, flags=flags))
+            work = work._replace(policy=write(work.policy, at[:1], node.policy, on & (at[1] == 0)))
+            return _set_value(work, at, node.value, on)
 
-        return lanes.when(on & (visits > 1), store, work)
+        return lanes.when(on & (node.visits > 1), store, work)
 
     def _round(self, work: Work, rounds: Rounds) -> Work:
         def unfinished(work: Work) -> Array:
@@ -270,12 +271,11 @@ class Recursion:
         if self.position_key is not None:
             root = jax.tree.map(lambda x: x[0, 0], tree.state)
             seen = nothing_seen(len(ids), len(jax.eval_shape(self.position_key, root)))
-        visits = tree.visits.at[:, 0].set(Rounds(zero, num_rounds).part(self.capacity))
+        visits = tree.visits.at[:, 0].set(Rounds(zero, num_rounds).accepted(self.capacity))
         work = Work(
             # The sums are filled in at the end. Carried unchanged, XLA would rebuild their zeros
             # at every step.
             tree=tree._replace(visits=visits, **dict.fromkeys(["value_sum", "return_sum"])),
-            seed=jnp.zeros(tree.visits.shape, jnp.uint32).at[:, 0].set(seeds_of(self.keys)),
             first_value=values,
             value=values,
             gain=values,
@@ -303,6 +303,9 @@ class Recursion:
 
         if num_rounds == 1:
             work = self._round(work, Rounds(zero, 1))
+            work = work._replace(
+                tree=work.tree._replace(flags=work.tree.flags.at[:, 0].add(BY_PRIOR))
+            )
         else:
             work = loop(lambda carry: carry[0] < num_rounds, next_round, (zero, work))[1]
         return work._replace(tree=_with_sums(work))

@@ -11,7 +11,7 @@ from jaxmcts.core.rows import own_value
 from jaxmcts.shapes import Array, Bool, Float, Int
 
 # The bits of `Tree.flags`.
-TERMINAL, CHANCE, TRUNCATED, NON_FINITE = 1, 2, 4, 8
+TERMINAL, CHANCE, TRUNCATED, NON_FINITE, PROVEN, BY_PRIOR = 1, 2, 4, 8, 16, 32
 
 NO_EDGE = -1.0
 """The prior of a row that holds no legal action."""
@@ -36,7 +36,10 @@ class Tree(NamedTuple):
     player: Int[Array, "... N"]
     """The mover."""
     flags: Int[Array, "... N"]
-    """1 terminal, 2 chance, 4 truncated, 8 non-finite evaluator output."""
+    """1 terminal, 2 chance, 4 truncated, 8 non-finite evaluator output, 16 proven value.
+
+    32, at the root: the tree's visits follow the prior alone, as in one round of RMCTS.
+    """
     parent: Int[Array, "... N"]
     """-1 at the root."""
     action: Int[Array, "... N"]

@@ -14,6 +14,7 @@ from jaxmcts.core.batch import Batch, run_flat
 from jaxmcts.core.checks import check_range, count_option
 from jaxmcts.core.engine import seeds_of
 from jaxmcts.core.noise import Exploration, Keys, noisy_prior
+from jaxmcts.core.posterior import regularized_posterior
 from jaxmcts.core.result import draw_edge, visit_shares
 from jaxmcts.core.rows import mix_bits, unit_interval
 from jaxmcts.muzero.growth import evaluated_roots, grow, grow_recursively
@@ -30,7 +31,7 @@ from jaxmcts.muzero.qtransforms import (
     qtransform_completed_by_mix_value,
     resolve,
 )
-from jaxmcts.muzero.rules import AfterstateRule, MuZeroRule, scale_free_posterior
+from jaxmcts.muzero.rules import AfterstateRule, MuZeroRule
 from jaxmcts.muzero.search_tree import Tree
 from jaxmcts.search.gumbel import GumbelRule, QTransform
 from jaxmcts.shapes import Array, Bool, Float, Key
@@ -276,7 +277,7 @@ def rmcts_policy(
 
     def search(roots: Step, keys: Keys, c_puct: Array, exploration: Exploration) -> PolicyOutput:
         roots = _with_noise(roots, keys, exploration)
-        allocation = Allocation(c_puct, None, scale_free_posterior, False)
+        allocation = Allocation(c_puct, None, regularized_posterior, scale_free=True)
         limits = request.simulations, request.max_depth
         tree, weights = grow_recursively(
             request.model, roots, allocation, keys.leaves, *limits, **options

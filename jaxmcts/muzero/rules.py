@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcts.core.engine import Node
-from jaxmcts.core.posterior import regularized_posterior
-from jaxmcts.core.rows import reduce_together
 from jaxmcts.search.gumbel import QTransform
 from jaxmcts.shapes import Array, Float
 
@@ -48,16 +46,3 @@ class AfterstateRule:
         by_chance = edges.prior / (edges.visits.astype(jnp.float32) + 1)
         scores = self.decisions.score(node._replace(edges=actions))
         return jnp.concatenate([scores, by_chance[..., self.num_actions :]], -1)
-
-
-def scale_free_posterior(
-    prior: Float[Array, "K"], q: Float[Array, "K"], lam: Float[Array, ""]
-) -> Float[Array, "K"]:
-    """The regularised posterior of returns that are stretched to span 0 to 1."""
-    tried = prior > 0
-    low, high = reduce_together(
-        ("min", jnp.where(tried, q, jnp.inf)), ("max", jnp.where(tried, q, -jnp.inf))
-    )
-    # Returns that differ only by rounding stay equal.
-    span = jnp.maximum(high - low, 1e-4 * jnp.maximum(abs(low), abs(high)))
-    return regularized_posterior(prior, q, lam * jnp.where(high >= low, span, 1)[0])

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxmcts.core.allocation import Allocation
 from jaxmcts.core.batch import flatten_roots, run_flat
 from jaxmcts.core.checks import check_range, count_option
+from jaxmcts.core.engine import seeds_of
 from jaxmcts.core.leaves import Evaluator
 from jaxmcts.core.model import GameModel
 from jaxmcts.core.noise import Exploration, Keys, noisy_prior, root_mask
@@ -26,13 +27,13 @@ from jaxmcts.shapes import Array, Float, Int, Key
 def _default_chunk_sizes(trees: int, num_simulations: int, rounds: int) -> list[int]:
     """A CPU pays for padding rows and an accelerator for calls, so the sizes differ."""
     total = trees * num_simulations
+    part = trees * math.ceil(num_simulations / rounds)
     if jax.default_backend() != "cpu":
-        widest = min(2 ** math.ceil(math.log2(total / rounds)), 8192)
+        widest = min(2 ** math.ceil(math.log2(min(2 * part, total))), 8192)
         return [size for size in (widest, widest // 4, widest // 16) if size >= min(widest, 256)]
     size = min(2 ** round(math.log2(max(total**0.5 / 2, 1))), 256)
-    if rounds > 1:
-        size = min(trees * math.ceil(num_simulations / rounds), 256)
-    return [size]
+    # A small search's round fits in one call.
+    return [2 * part, part] if rounds > 1 and part <= 64 else [size]
 
 
 def recurse(
@@ -72,7 +73,14 @@ def recurse(
         }
         shared = None if reads_key else position_key
         recursion = Recursion(
-            arrive, evaluate, shared, tuple(sorted(sizes, reverse=True)), allocation, keys, capacity
+            arrive,
+            evaluate,
+            shared,
+            tuple(sorted(sizes, reverse=True)),
+            allocation,
+            keys,
+            seeds_of(keys),
+            capacity,
         )
         work = recursion.run(tree, rounds)
         counts = (jnp.broadcast_to(count, keys.shape) for count in (work.calls, work.rows))
@@ -100,7 +108,6 @@ def rmcts(
     dirichlet_alpha: ArrayLike | None = None,
     skip_repeats: bool = True,
     chunk_sizes: Sequence[int] | None = None,
-    extra: Any = None,
 ) -> SearchResult:
     """Searches by RMCTS (Frankston and Howard, arXiv 2601.01301).
 
@@ -116,8 +123,9 @@ def rmcts(
         key: One key, or one a root.
         num_simulations: The budget of each root, its own evaluation included.
         c_puct: The posterior's `lam` is `c_puct / sqrt(visits)`, on the scale of the values.
-        rounds: Parts in which the budget is spent. Each goes where the earlier ones found good
-            returns. 1 is the paper's algorithm.
+        rounds: Parts in which the budget is spent, each where the earlier ones found good
+            returns, and each in about one evaluator call. 1 is the paper's algorithm, and 27
+            is as strong as PUCT. With more than 1, exact wins and losses are proven.
         posterior: `(prior, q, lam) -> weights` for one node, such as `softmax_posterior`.
         max_actions: Edges stored a node. None cuts nothing.
         truncate: Keep the highest logits ("prior"), or the lowest ids ("prefix").
@@ -140,7 +148,7 @@ def rmcts(
         chunk_sizes = [count_option("a chunk size", size) for size in chunk_sizes]
     if isinstance(roots, Tree):
         raise TypeError("rmcts starts from states: puct and gumbel can continue a tree")
-    batch, roots = flatten_roots(model, roots)
+    (batch, roots), extras = flatten_roots(model, roots), model.extras
     exploration = Exploration.of(batch, temperature, dirichlet_fraction, dirichlet_alpha)
 
     def search(roots: Any, keys: Keys, c_puct: Array, exploration: Exploration) -> SearchResult:
@@ -150,17 +158,11 @@ def rmcts(
             tree,
             lambda state, action, _: model.arrive(state, action),
             lambda *nodes: model.evaluation(evaluate, padding, *nodes),
-            Allocation(
-                c_puct,
-                noise,
-                posterior,
-                model.extras.is_chance is not None,
-                extra and {k: batch.option(k, v) for k, v in extra.items()},
-            ),
+            Allocation(c_puct, noise, posterior, extras.is_chance is not None, extras.max_return),
             keys.leaves,
             rounds=rounds,
             chunk_sizes=chunk_sizes,
-            position_key=model.extras.position_key if skip_repeats else None,
+            position_key=extras.position_key if skip_repeats else None,
         )
         prior = noisy_prior(root_edges(tree).prior, noise)
         edge = draw_edge(policy, prior, exploration.temperature, keys.action)

@@ -53,11 +53,8 @@ def test_sparse_action_ids_search_as_dense_ones(name):
         wide = run(name, pack([root(7, 49)], num_actions=50), **options)
         assert_array_equal(wide.action, 1)
         assert set(np.unique(wide.tree.action)) == {-1, 0, 1, 7, 49}
-        if name == "rmcts":  # Its offsets depend on the ids.
-            assert_allclose(wide.value.mean(), dense.value.mean(), atol=0.01)
-        else:
-            assert_array_equal(wide.visit_count[:, :4], dense.visit_count)
-            assert_allclose(wide.value, dense.value, atol=1e-6)
+        assert_array_equal(wide.visit_count[:, :4], dense.visit_count)
+        assert_allclose(wide.value, dense.value, atol=1e-6)
 
 
 @every_search
@@ -79,7 +76,8 @@ def test_the_payoff_at_the_end_of_a_long_chain_is_seen(name):
     result = run(name, toy, num_simulations=1003)
     assert_sound(toy, result, 1003)
     assert_array_equal(result.tree.size, 301)
-    assert_allclose(result.value, 703 / 1003, atol=1e-4)
+    proven = name == "rmcts-4-rounds"  # The others average in the chain's 300 evaluations of 0.
+    assert_allclose(result.value, 1 if proven else 703 / 1003, atol=1e-4)
 
 
 @every_search

@@ -18,21 +18,22 @@ from jaxmcts.training import Agent, match
 # The opponent's c_puct, and every PUCT's: the best of those that --tune tries.
 TUNED = {"connect-four": 1.25, "othello": 2.0, "dots-and-boxes": 1.5}
 CONTENDERS = [
-    *("rmcts:256", "rmcts:256:8", "rmcts:256:27", "rmcts:192:27", "rmcts:512:12"),
-    *("puct:256:11", "puct:256:1", "gumbel:256"),
+    *("rmcts:256", "rmcts:256:12", "rmcts:256:27", "rmcts:192:27"),
+    *("puct:256:11", "puct:256:11:0.25", "puct:256", "gumbel:256"),
 ]
 HEADER = ["Game", "Search", "Simulations", "Calls a move", "ms a move", "Score", "Elo", "Games"]
 
 
 def contender(text, c_puct, unit):
-    """Reads `search:simulations[:rounds or leaves a call]`: a label, a search and its options."""
+    """Reads `rmcts:N[:rounds]`, `puct:N[:leaves a call[:virtual loss]]` or `gumbel:N`."""
     name, simulations, *rest = text.split(":")
     count, options = int(rest[0]) if rest else 1, {"num_simulations": int(simulations)}
     if name == "rmcts":
         label, options = f"RMCTS, rounds={count}", options | {"rounds": count, "c_puct": unit}
     elif name == "puct":
-        label = f"PUCT, leaves_per_call={count}"
-        options |= {"leaves_per_call": count, "c_puct": c_puct * unit, "virtual_loss": unit}
+        loss = float(rest[1]) if rest[1:] else 1.0
+        label = f"PUCT, leaves_per_call={count}, virtual_loss={loss:g}" if count > 1 else "PUCT"
+        options |= {"leaves_per_call": count, "c_puct": c_puct * unit, "virtual_loss": loss * unit}
     else:
         label = "Gumbel"
         options["gumbel_scale"] = 0.0

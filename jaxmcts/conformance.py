@@ -81,6 +81,9 @@ def check_game(
     while playing.any() and len(actions) <= max_steps:
         facts = jax.device_get(describe(states))
         _check_facts(game, facts, require)
+        if optional.max_return is not None:
+            last_reward = np.where(facts.is_terminal, facts.rewards.max(-1), -np.inf)
+            require(last_reward <= optional.max_return, "a final reward is above max_return")
         for check in checks:
             check(states, facts, playing, actions, require)
         positions += int(playing.sum())

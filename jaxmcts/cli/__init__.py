@@ -56,7 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if (error.name or "").split(".")[0] not in _TRAIN_EXTRA:
             raise
-        message = f"this needs {error.name}: pip install 'jaxmcts[train]'"
+        message = (
+            f"this needs {error.name}, from the train extra: pip install '.[train]' in a clone"
+        )
     except (ValueError, OSError) as error:
         message = " ".join(str(error).splitlines())
     print(f"jaxmcts: error: {message}", file=sys.stderr)

@@ -87,6 +87,7 @@ BROKEN = {
     "num_actions must be a Python int": changed(num_actions=2.0),
     "end_turn_action must be 0 to 1": changed(end_turn_action=2),
     "discount": changed(discount=1.5),
+    "above max_return": changed(max_return=0.5),
     "go together": changed(num_outcomes=2),
     "step fails under jit or vmap: TracerBool": changed(step=lambda _, s, a: s + 1 if a else s),
     r"step must return int32\[\], got float32": changed(step=lambda _, s, a: s + 0.5),

@@ -185,5 +185,5 @@ def test_the_command_needs_no_extra_and_compiles_nothing_the_second_time(tmp_pat
     assert programs() == compiled
     train = run("train connect-four --iterations 1 --out run")
     assert train.returncode == 1
-    assert train.stderr.endswith("pip install 'jaxmcts[train]'\n")
+    assert train.stderr.endswith("pip install '.[train]' in a clone\n")
     assert train.stderr.count("\n") == 1

@@ -31,7 +31,8 @@ _LEAST = 1e-30
 _STATIC = {"static": True}
 
 
-class Rounds(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Rounds:
     """Which round this is, and of how many."""
 
     index: Int[Array, ""]

@@ -227,7 +227,7 @@ def select(
                 paths = _count_path(paths, tree, t, end.node, end.below, found, 1)
                 edge = (t, jnp.maximum(end.node, 0), end.edge)
                 child = write(child, edge, -1, (end.node >= 0) & (end.below == 0))
-            return child, Pending(*write(pending[:3], (t, slot), end[:3], found), paths)
+            return child, Pending._make([*write(pending[:3], (t, slot), end[:3], found), paths])
 
         return _for_each_slot(fill, vary((tree.child, pending), batch), wanted.shape)
 

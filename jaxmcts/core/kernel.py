@@ -49,7 +49,7 @@ def as_one_kernel(function: Callable[[Carry], Carry], carry: Carry) -> Carry:
     closed = jax.make_jaxpr(function)(carry)
     jaxpr, (tables, structure) = closed.jaxpr, jax.tree.flatten(carry)
     if not _is_simple(jaxpr):
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, closed.consts, *tables))
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, closed.consts, *tables))
     written = [i for i, var in enumerate(jaxpr.outvars) if var is not jaxpr.invars[i]]
 
     @jax.jit
@@ -64,4 +64,4 @@ def as_one_kernel(function: Callable[[Carry], Carry], carry: Carry) -> Carry:
     inputs = lax.optimization_barrier((closed.consts, tables))  # Or constants are moved inside.
     results = lax.optimization_barrier(set_xla_metadata(kernel(*inputs), **marks))
     changes = dict(zip(written, results[0]))
-    return structure.unflatten([changes.get(i, table) for i, table in enumerate(tables)])
+    return jax.tree.unflatten(structure, [changes.get(i, table) for i, table in enumerate(tables)])

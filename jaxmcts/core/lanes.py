@@ -149,7 +149,7 @@ def when(on: On, step: Callable[[Carry, On], Carry], tables: Carry) -> Carry:
     if np.ndim(on) or on is True:
         return step(tables, on)
     # Not `lax.cond`: its branches may copy the tables, and before jax 0.12 may abort a kernel.
-    return loop(lambda c: c[0], lambda c: (~c[0], step(c[1], True)), (on, tables))[1]
+    return loop(lambda c: c[0], lambda c: (~c[0], step(c[1], True)), (jnp.asarray(on), tables))[1]
 
 
 def running_sum(values: Int[Array, "*lane K"]) -> Int[Array, "*lane K"]:

@@ -53,10 +53,11 @@ def _widen(rows: Array, width: int, fill: float) -> Array:
 
 def conform(states: State, like: State, source: str) -> State:
     """`states` in the dtypes of `like`, whose structure they must have."""
-    if jax.tree.structure(states) != jax.tree.structure(like):
+    structure: Any = jax.tree.structure(states)
+    if structure != jax.tree.structure(like):
         raise TypeError(
             f"{source} must have the structure of game.init's state,"
-            f" {jax.tree.structure(like)}, but has {jax.tree.structure(states)}"
+            f" {jax.tree.structure(like)}, but has {structure}"
         )
 
     def cast(x: Any, model: Any) -> Array:

@@ -7,6 +7,7 @@ A node's index, and so its random offset, depend on its own tree alone.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -173,7 +174,7 @@ class Recursion:
 
         return self._for_each(0, count, store, work._replace(fresh=fresh, seen=seen))
 
-    def _evaluate_chunk(self, work: Work, size: int) -> Work:
+    def _evaluate_chunk(self, size: int, work: Work, _: On) -> Work:
         unique, places, count = work.unique.take(size)
         t, node = self._locate(read(work.fresh.items, read(unique.items, places)))
         state, player, flags = read((work.tree.state, work.tree.player, work.tree.flags), t, node)
@@ -226,7 +227,7 @@ class Recursion:
         waiting = work.unique.waiting
         for size, smaller in zip(sizes, (*sizes[1:], 0)):
             fits = (waiting > smaller) & ((waiting <= size) | (size == sizes[0]))
-            work = lanes.when(fits, lambda w, _, n=size: self._evaluate_chunk(w, n), work)
+            work = lanes.when(fits, functools.partial(self._evaluate_chunk, size), work)
         unique = work.unique
         ready = jnp.where(unique.waiting > 0, read(unique.items, unique.head), work.fresh.head)
         return self._for_each(work.settled, ready, self._settle, work._replace(settled=ready))
@@ -272,10 +273,9 @@ class Recursion:
             root = jax.tree.map(lambda x: x[0, 0], tree.state)
             seen = nothing_seen(len(ids), len(jax.eval_shape(self.position_key, root)))
         visits = tree.visits.at[:, 0].set(Rounds(zero, num_rounds).accepted(self.capacity))
+        later: Any = None  # Carried unchanged, the sums' zeros would be rebuilt at every step.
         work = Work(
-            # The sums are filled in at the end. Carried unchanged, XLA would rebuild their zeros
-            # at every step.
-            tree=tree._replace(visits=visits, **dict.fromkeys(["value_sum", "return_sum"])),
+            tree=tree._replace(visits=visits, value_sum=later, return_sum=later),
             first_value=values,
             value=values,
             gain=values,

@@ -130,6 +130,6 @@ def capture(function: Callable[..., Any], row: tuple[Any, ...], sizes: Iterable[
     if any(a is not b for a, b in zip(jax.tree.leaves(varied), jax.tree.leaves(row))):
         return capture(function, varied, closures.keys())
     _, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
-    by_argument = jax.tree.structure(row).unflatten(used)
+    by_argument = jax.tree.unflatten(jax.tree.structure(row), used)
     reads = tuple(any(jax.tree.leaves(flags)) for flags in by_argument)
     return Captured(closures, tuple(jaxprs), jax.tree.structure(shapes), reads)

@@ -131,7 +131,7 @@ def plant(roots: Arrival, capacity: int, width: int, compact: bool) -> Tree:
 
     counts, sums = jnp.zeros(nodes, jnp.int32), jnp.zeros(nodes, jnp.float32)
     return Tree(
-        *jax.tree.map(first, roots),
+        **jax.tree.map(first, roots)._asdict(),
         parent=counts - 1,
         action=counts - 1,
         visits=counts,

@@ -205,7 +205,8 @@ def completed_q(batch: Batch, value_scale: Any, maxvisit_init: Any) -> Completed
     options = {"value_scale": value_scale, "maxvisit_init": maxvisit_init, "epsilon": 1e-8}
     for name, value in options.items():
         check_range(name, value)
-    return CompletedQ(*(batch.option(name, value) for name, value in options.items()))
+    arrays: dict[str, Any] = {name: batch.option(name, value) for name, value in options.items()}
+    return CompletedQ(**arrays)
 
 
 def gumbel(

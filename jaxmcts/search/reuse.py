@@ -38,6 +38,10 @@ def can_play(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Bool[Arra
     return legal & ~has(flags, TERMINAL)
 
 
+def _node_tables(tree: Any) -> Any:
+    return tree._replace(size=None)
+
+
 def move_roots(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Tree:
     """Moves `T` roots on, each keeping the subtree below its action, if that can be played."""
     action = jnp.where(can_play(model, tree, action), action, -1)
@@ -59,7 +63,7 @@ def move_roots(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Tree:
         .at[t, jnp.where(kept, new_index, tree.capacity)]
         .set(nodes, mode="drop")
     )
-    moved = read(tree._replace(size=None), t, old_index)
+    moved = read(_node_tables(tree), t, old_index)
     child = moved.child.astype(jnp.int32)
     moved = moved._replace(
         parent=jnp.where(nodes > 0, read(new_index, t, jnp.maximum(moved.parent, 0)), -1),
@@ -69,7 +73,7 @@ def move_roots(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Tree:
         ),
     )
     root = model.arrive(jax.tree.map(lambda x: x[:, 0], tree.state), action)
-    blank = plant(root, tree.capacity, model.width, model.compact)._replace(size=None)
+    blank = _node_tables(plant(root, tree.capacity, model.width, model.compact))
     return keep(nodes < size[:, None], moved, blank)._replace(size=jnp.maximum(size, 1))
 
 

@@ -1,6 +1,6 @@
 """Matches against sequential PUCT at 256 simulations: strength against evaluator calls and time.
 
-Calls and time are those of a single root, averaged over the moves of a few games. Seeds 0 and 1
+Calls and time are those of a single root, averaged over the moves of a few games. Seeds 0, 1 and 3
 were used to tune the searches, so the default seed gives fresh openings.
 """
 
@@ -15,8 +15,8 @@ from benchmarks import setups
 from benchmarks.timing import measure, print_table
 from jaxmcts.training import Agent, match
 
-# The opponent's c_puct, and every PUCT's: the best of those that --tune tries.
-TUNED = {"connect-four": 1.25, "othello": 2.0, "dots-and-boxes": 1.5}
+# The c_puct of PUCT, the opponent included, and of adaptive RMCTS. --tune tries others for PUCT.
+TUNED = {"connect-four": (1.0, 0.6), "othello": (2.0, 1.1), "dots-and-boxes": (1.5, 1.0)}
 CONTENDERS = [
     *("rmcts:256", "rmcts:256:12", "rmcts:256:27", "rmcts:192:27"),
     *("puct:256:11", "puct:256:11:0.25", "puct:256", "gumbel:256"),
@@ -24,12 +24,15 @@ CONTENDERS = [
 HEADER = ["Game", "Search", "Simulations", "Calls a move", "ms a move", "Score", "Elo", "Games"]
 
 
-def contender(text, c_puct, unit):
+def contender(text, unit, c_puct, c_adaptive=1.0):
     """Reads `rmcts:N[:rounds]`, `puct:N[:leaves a call[:virtual loss]]` or `gumbel:N`."""
     name, simulations, *rest = text.split(":")
     count, options = int(rest[0]) if rest else 1, {"num_simulations": int(simulations)}
     if name == "rmcts":
-        label, options = f"RMCTS, rounds={count}", options | {"rounds": count, "c_puct": unit}
+        label, options = (
+            f"RMCTS, rounds={count}",
+            options | {"rounds": count, "c_puct": unit * (c_adaptive if count > 1 else 1)},
+        )
     elif name == "puct":
         loss = float(rest[1]) if rest[1:] else 1.0
         label = f"PUCT, leaves_per_call={count}, virtual_loss={loss:g}" if count > 1 else "PUCT"
@@ -88,12 +91,12 @@ def main():
     def rows(name):
         setup = (setups.resnet if args.resnet else setups.small)(name, args.paper)
         (game, evaluate, unit), key = setup, jax.random.key(args.seed)
-        c_puct = jnp.float32(TUNED[name] * unit)
+        c_puct = jnp.float32(TUNED[name][0] * unit)
         opponent = Agent(jaxmcts.puct, evaluate, num_simulations=256, c_puct=c_puct)
-        entries = [contender(text, TUNED[name], unit) for text in args.contenders]
+        entries = [contender(text, unit, *TUNED[name]) for text in args.contenders]
         if args.tune:
             entries = [
-                (f"PUCT, c_puct={c}", *contender("puct:256", c, unit)[1:]) for c in args.tune
+                (f"PUCT, c_puct={c}", *contender("puct:256", unit, c)[1:]) for c in args.tune
             ]
         for label, search, options in entries:
             agent = Agent(search, evaluate, **options)

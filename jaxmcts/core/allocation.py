@@ -20,9 +20,9 @@ from jaxmcts.core.tree import CHANCE, PROVEN, TERMINAL, Tree, has, of_children
 from jaxmcts.shapes import Array, Bool, Float, Int
 
 # The settings of adaptive rounds, fitted on Connect-4 and Othello. Values are in units of `c_puct`.
-_OPTIMISM, _PESSIMISM = 0.4, 1.0  # Added to a return, or taken from it, over sqrt(its visits).
-_UNTRIED_PENALTY = 0.07
-_EXPLORE_LAM, _ROOT_EXPLORE_LAM = 1.3, 2.6  # Over sqrt(the node's visits).
+_OPTIMISM, _PESSIMISM = 0.35, 1.0  # Added to a return, or taken from it, over sqrt(its visits).
+_UNTRIED_PENALTY = 0.04
+_EXPLORE_LAM, _ROOT_EXPLORE_LAM = 1.1, 2.0  # Over sqrt(the node's visits).
 _COMBINE_LAM, _COMBINE_DECAY = 4.2, 0.85  # Over the node's visits to that power.
 _CREDIT = 0.7  # How much of its visits so far counts against an edge's due.
 _GROWTH = 1.6  # An edge is not offered more in one round than this times its visits.

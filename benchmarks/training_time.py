@@ -5,7 +5,8 @@
 Every run has the same network, budget and settings, and a constant learning rate, so that each
 point of its curve is a run that could have ended there. Compilation is not counted. Snapshots play
 the first search's last network, both with PUCT at 32 simulations. A straight line through Elo
-against the logarithm of time gives the time to each strength.
+against the logarithm of time gives the time to each strength. The last column is a search's time
+over the first search's, at the weaker one's last strength.
 """
 
 import argparse

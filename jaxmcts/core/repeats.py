@@ -9,7 +9,7 @@ from jaxmcts.core.lanes import read
 from jaxmcts.core.rows import mix_bits
 from jaxmcts.shapes import Array, Int, UInt
 
-_BUCKETS_PER_NODE = 3
+_BUCKETS_PER_NODE = 6
 
 
 class Seen(NamedTuple):

@@ -60,11 +60,15 @@ def _split(tree: Any, groups: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(groups, x.shape[0] // groups, *x.shape[1:]), tree)
 
 
-def fold_vmap(function: Callable[..., Carry], batch: Any, *shared: Any) -> Carry:
+def fold_vmap(
+    function: Callable[..., Carry], batch: Any, *shared: "Captured", rows_in_order: bool = False
+) -> Carry:
     """Calls `function(batch, *shared)`, so that `vmap` lengthens the batch instead of adding axes.
 
     Every leaf of `batch` and of the result leads with the batch axis, and `function` closes over
-    no tracer. Where `shared` is mapped there is no common batch, and the calls run in turn.
+    no tracer. `rows_in_order` promises that `function` gives `shared` equally many rows of each
+    batch item, in order, so that each mapped closure can serve its own. Without that, mapped
+    closures leave no common batch, and the calls run in turn.
     """
     folded = custom_vmap(function)
 
@@ -77,11 +81,14 @@ def fold_vmap(function: Callable[..., Carry], batch: Any, *shared: Any) -> Carry
             return folded(*jax.tree.map(lambda x, m: x[index] if m else x, arguments, mapped))
 
         mapped = tuple(mapped)
-        if size == 0 or any(jax.tree.leaves(mapped[1:])):
+        if size == 0 or (not rows_in_order and any(jax.tree.leaves(mapped[1:]))):
             result = lax.map(call_at, jnp.arange(size))
         else:
             longer = _merge(jax.tree.map(spread, arguments[0], mapped[0]))
-            result = _split(folded(longer, *arguments[1:]), size)
+            functions = arguments[1:]
+            if rows_in_order:
+                functions = tuple(f.grouped(size, m) for f, m in zip(functions, mapped[1:]))
+            result = _split(folded(longer, *functions), size)
         return result, jax.tree.map(lambda _: True, result)
 
     return folded(batch, *shared)
@@ -96,9 +103,24 @@ class Captured:
     jaxprs: tuple[tuple[int, Any], ...] = dataclasses.field(metadata={"static": True})
     result: Any = dataclasses.field(metadata={"static": True})
     reads: tuple[bool, ...] = dataclasses.field(metadata={"static": True})  # By argument.
+    groups: tuple[Any, ...] = dataclasses.field(default=(), metadata={"static": True})
+    """For each `vmap` axis, outermost first: its size, and which closures lead with it."""
+
+    def grouped(self, size: int, mapped: "Captured") -> "Captured":
+        """The function for `size` equal groups of rows, given which closures differ by group."""
+        axes = tuple(0 if flag else None for flag in jax.tree.leaves(mapped))
+        return dataclasses.replace(self, groups=((size, axes), *self.groups))
 
     def __call__(self, *rows: Any) -> Any:
         """Applies the function to a row count that was captured, or to a multiple of one."""
+        if self.groups:
+            (size, axes), *groups = self.groups
+            closures, inner = jax.tree.flatten(dataclasses.replace(self, groups=tuple(groups)))
+
+            def call_group(closures: tuple[Array, ...], rows: Any) -> Any:
+                return jax.tree.unflatten(inner, closures)(*rows)
+
+            return _merge(jax.vmap(call_group, (axes, 0))(tuple(closures), _split(rows, size)))
         leaves = jax.tree.leaves(rows)
         count = len(leaves[0])
         size, jaxpr = next((n, j) for n, j in reversed(self.jaxprs) if count % n == 0)

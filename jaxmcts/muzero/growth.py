@@ -9,7 +9,7 @@ from jax import lax
 from jaxmcts.core import engine
 from jaxmcts.core.allocation import Allocation
 from jaxmcts.core.lanes import keep, read, write
-from jaxmcts.core.transforms import capture, vary
+from jaxmcts.core.transforms import capture, fold_vmap, vary
 from jaxmcts.core.tree import TERMINAL, Arrival, Evaluation, Tree, has, plant
 from jaxmcts.muzero import child_lists
 from jaxmcts.muzero.interface import LoopFn
@@ -39,18 +39,26 @@ def grow(
     """
     if tree.capacity == 1:
         return tree
-    t, seeds = lax.iota("int32", len(keys)), engine.seeds_of(keys)
-    quota = (~has(tree.flags[:, 0], TERMINAL)).astype(jnp.int32)
 
     def expand(embedding: Any, action: Array, index: Array) -> Step:
         return model.step(embedding, action, jax.random.fold_in(keys[0], index[0]))
 
+    def run(batch: Any, step: Any) -> Tree:
+        return _simulate(*batch, step, max_depth, loop_fn)
+
     tree = vary(tree, (rule, keys))
-    step: Any = expand
-    if loop_fn is lax.fori_loop:  # Another loop is there to carry the model's side effects.
-        row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.action[0, 0], tree.size[0])
-        step = capture(expand, row, [len(keys)])
-        tree = vary(tree, step)
+    if loop_fn is not lax.fori_loop:  # Another loop is there to carry the model's side effects.
+        return run((tree, rule, keys), expand)
+    row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.action[0, 0], tree.size[0])
+    step = capture(expand, row, [len(keys)])
+    return fold_vmap(run, (vary(tree, step), rule, keys), step, rows_in_order=True)
+
+
+def _simulate(
+    tree: Tree, rule: Any, keys: Key[Array, "T"], step: Any, max_depth: int | None, loop_fn: LoopFn
+) -> Tree:
+    t, seeds = lax.iota("int32", len(keys)), engine.seeds_of(keys)
+    quota = (~has(tree.flags[:, 0], TERMINAL)).astype(jnp.int32)
 
     def simulate(index: Array, carry: tuple[Tree, Any]) -> tuple[Tree, Any]:
         (tree, lists), index = carry, jnp.full_like(quota, index)

@@ -9,7 +9,7 @@ from jaxmcts.core import engine
 from jaxmcts.core.checks import count_option
 from jaxmcts.core.leaves import Evaluator
 from jaxmcts.core.model import GameModel
-from jaxmcts.core.transforms import capture, vary
+from jaxmcts.core.transforms import Captured, capture, fold_vmap, vary
 from jaxmcts.core.tree import Arrival, Evaluation, Tree, resize
 from jaxmcts.shapes import Array, Bool, Int, Key
 
@@ -52,8 +52,15 @@ def grow(
     row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.action[0, 0], keys[0])
     captured = capture(expand, row, [count])
     chance = model.extras.is_chance is not None
-    grown, calls = engine.simulate(
-        vary(tree, captured), rule, captured, keys, num_simulations, slots=slots, chance=chance
-    )
+
+    def batched(batch: Any, expand: Captured) -> tuple[Tree, Int[Array, "T"]]:
+        tree, rule, keys = batch
+        tree, calls = engine.simulate(
+            tree, rule, expand, keys, num_simulations, slots=slots, chance=chance
+        )
+        return tree, jnp.broadcast_to(calls, keys.shape)
+
+    batch = vary(tree, captured), rule, keys
+    grown, calls = fold_vmap(batched, batch, captured, rows_in_order=True)
     full = jnp.less(grown.visits[:, 0] - tree.visits[:, 0], num_simulations)
-    return grown, Growth(calls, calls * count, full)
+    return grown, Growth(calls[0], calls[0] * count, full)

@@ -225,6 +225,19 @@ def test_no_loop_copies_a_whole_table(name):
 
 
 @three_searches
+def test_vmap_over_single_roots_copies_no_table(name):
+    if jax.default_backend() != "cpu":
+        pytest.skip("reads the CPU's program")
+    _, toy = random_toy()
+
+    def search(root, key):
+        return SEARCHES[name](toy.game, toy.evaluate, root, key, num_simulations=24).policy
+
+    program = jax.jit(jax.vmap(search)).lower(toy.roots, keys()).compile()
+    assert not whole_table_copies(program.as_text(), "64,24|64,1,24")
+
+
+@three_searches
 def test_a_second_jitted_call_does_not_retrace(name):
     _, toy = random_toy()
     traces = []

@@ -8,10 +8,10 @@ from benchmarks.timing import measure, print_table
 from jaxmcts.core.model import GameModel
 
 
-def run(search, setup, roots, simulations, **options):
+def run(search, setup, roots, simulations, moves=8, **options):
     """A measurement, and the search's counters."""
     function = setups.searcher(search, setup, simulations, **options)
-    timed = measure(function, setups.openings(setup.game, roots), jax.random.key(0))
+    timed = measure(function, setups.openings(setup.game, roots, moves), jax.random.key(0))
     return timed, jax.tree.map(int, timed.output[2])
 
 
@@ -50,16 +50,12 @@ def network(args):
 
 def repeats(args):
     for name in args.games:
-        for kind, roots in (("small", 64), ("resnet", 2)):
-            setup = getattr(setups, kind)(name, args.paper)
-            (every, all_rows), (once, rows) = (
-                run(jaxmcts.rmcts, setup, roots, 2048, skip_repeats=skip) for skip in (False, True)
-            )
-            saved = (
-                1 - rows.evaluator_rows / all_rows.evaluator_rows,
-                1 - once.seconds / every.seconds,
-            )
-            yield name, kind, f"{roots} x 2048", *(f"{share:.0%}" for share in saved)
+        for kind, roots, moves in (("small", 64, 8), ("resnet", 8, 8), ("resnet", 1, 0)):
+            case = jaxmcts.rmcts, getattr(setups, kind)(name, args.paper), roots, 2048, moves
+            (every, before), (once, after) = (run(*case, skip_repeats=s) for s in (False, True))
+            saved = after.evaluator_rows / before.evaluator_rows, once.seconds / every.seconds
+            where = f"{roots} after {moves} random moves" if moves else "the start"
+            yield name, kind, where, *(f"{1 - share:.0%}" for share in saved)
 
 
 def free(args):
@@ -72,7 +68,7 @@ def free(args):
 TABLES = {
     "padding": (padding, ["Game", "Size", "RMCTS's rows a non-terminal node", "Skipping repeats"]),
     "network": (network, ["Game", "Search", "ResNet's µs a position", "Times the network alone"]),
-    "repeats": (repeats, ["Game", "Network", "Size", "Rows saved", "Time saved"]),
+    "repeats": (repeats, ["Game", "Network", "Roots", "Rows saved", "Time saved"]),
     "free": (free, ["Game", "RMCTS's µs a simulation, free evaluator", "PUCT's"]),
 }
 

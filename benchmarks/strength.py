@@ -64,14 +64,18 @@ def plot(points, path):
     from matplotlib.figure import Figure
 
     games = list(dict.fromkeys(point["game"] for point in points))
-    figure = Figure((9, 3.2 * len(games)), layout="constrained")
+    figure = Figure((10, 3.2 * len(games)), layout="constrained")
     for name, row in zip(games, figure.subplots(len(games), 2, squeeze=False)):
         for axes, cost in zip(row, ("calls", "ms")):
             for p in (p for p in points if p["game"] == name):
                 reach = [[p["elo"] - p["low"]], [p["high"] - p["elo"]]]
+                reach = None if p["label"] == "PUCT, 256" else reach  # The opponent itself.
                 axes.errorbar(p[cost], p["elo"], reach, marker="o", label=p["label"])
             axes.axhline(0, color="grey", linewidth=0.5)
-            axes.set(title=name, xscale="log", xlabel=f"{cost} a move", ylabel="Elo")
+            axes.set(title=name, xlabel=f"{cost} a move", ylabel="Elo")
+        row[0].set_xscale("log")
+        row[0].set_xticks([10, 25, 100, 256], ["10", "25", "100", "256"])
+        row[0].set_xticks([], minor=True)
     figure.legend(*row[0].get_legend_handles_labels(), loc="outside right upper", fontsize=8)
     figure.savefig(path, dpi=90)
 

@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--network", help="a run's folder (default: the shipped network)")
     parser.add_argument("--simulations", type=int, default=64)
     parser.add_argument("--rollouts", type=int, default=1000)
+    parser.add_argument("--c-puct", type=float, default=1.5, help="for the trained network")
     parser.add_argument("--max-actions", type=int)
     parser.add_argument("--num-games", type=int, default=200)
     parser.add_argument(
@@ -30,7 +31,8 @@ def main() -> None:
     def row(name):
         game = load_game(name)
         options = dict(num_simulations=args.simulations, max_actions=args.max_actions)
-        ours = Agent(jaxmcts.puct, load_evaluator(args.network or name), **options)
+        network = load_evaluator(args.network or name)
+        ours = Agent(jaxmcts.puct, network, c_puct=args.c_puct, **options)
         if args.untrained:  # Its heads start at zero.
             theirs = Agent(jaxmcts.puct, jaxmcts.uniform_evaluator(game), **options)
         else:

@@ -8,6 +8,7 @@ A node's index, and so its random offset, depend on its own tree alone.
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,16 @@ from jaxmcts.core.lanes import On, append, read, write
 from jaxmcts.core.repeats import Seen, first_occurrence, nothing_seen
 from jaxmcts.core.rows import mix_bits, own_value, unit_interval
 from jaxmcts.core.transforms import Captured, loop, vary
-from jaxmcts.core.tree import BY_PRIOR, PROVEN, TERMINAL, Tree, evaluated_fields, has, put
+from jaxmcts.core.tree import (
+    BY_PRIOR,
+    MAX_NODES,
+    PROVEN,
+    TERMINAL,
+    Tree,
+    evaluated_fields,
+    has,
+    put,
+)
 from jaxmcts.shapes import Array, Float, Int, Key, UInt
 
 _LOCKSTEP_WIDTH = 4096
@@ -218,15 +228,17 @@ class Recursion:
         return _set_value(work, at, value, on)._replace(pours=work.pours.push((ids, spare), pours))
 
     def _advance(self, work: Work, rounds: Rounds) -> Work:
-        """Moves every queue on, with at most one evaluator call of each size."""
+        """Moves every queue on, with at most one evaluator call."""
         sizes = self.chunk_sizes
         work = loop(lambda w: w.pours.waiting > 0, lambda w: self._pour_level(w, rounds), work)
         work = loop(
             lambda w: (w.fresh.waiting > 0) & (w.unique.waiting < sizes[0]), self._step_chunk, work
         )
+        # The largest size that is over half full, and that a smaller one could not serve.
+        least = [max(size // 2, smaller) for size, smaller in itertools.pairwise(sizes)] + [0]
         waiting = work.unique.waiting
-        for size, smaller in zip(sizes, (*sizes[1:], 0)):
-            fits = (waiting > smaller) & ((waiting <= size) | (size == sizes[0]))
+        for size, above, up_to in zip(sizes, least, (MAX_NODES, *least)):
+            fits = (waiting > above) & (waiting <= up_to)
             work = lanes.when(fits, functools.partial(self._evaluate_chunk, size), work)
         unique = work.unique
         ready = jnp.where(unique.waiting > 0, read(unique.items, unique.head), work.fresh.head)

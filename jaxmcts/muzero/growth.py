@@ -44,7 +44,8 @@ def grow(
         return model.step(embedding, action, jax.random.fold_in(keys[0], index[0]))
 
     def run(batch: Any, step: Any) -> Tree:
-        return _simulate(*batch, step, max_depth, loop_fn)
+        tree, rule, keys = batch
+        return _simulate(tree, rule, keys, step, max_depth, loop_fn)
 
     tree = vary(tree, (rule, keys))
     if loop_fn is not lax.fori_loop:  # Another loop is there to carry the model's side effects.

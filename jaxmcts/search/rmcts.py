@@ -32,8 +32,10 @@ def _default_chunk_sizes(trees: int, num_simulations: int, rounds: int) -> list[
         widest = min(2 ** math.ceil(math.log2(min(2 * part, total))), 8192)
         return [size for size in (widest, widest // 4, widest // 16) if size >= min(widest, 256)]
     size = min(2 ** round(math.log2(max(total**0.5 / 2, 1))), 256)
-    # A small search's round fits in one call.
-    return [2 * part, part] if rounds > 1 and part <= 64 else [size]
+    if rounds > 1 and part <= 64:  # A small search's round fits in one call.
+        return [2 * part, part]
+    # Many roots keep most levels wide, and wide calls make better use of several cores.
+    return [min(2 ** int(math.log2(trees)), 1024), size] if trees >= 512 else [size]
 
 
 def recurse(

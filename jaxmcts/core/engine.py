@@ -363,7 +363,6 @@ def simulate(
     *,
     slots: int = 1,
     chance: bool = False,
-    max_depth: int | None = None,
 ) -> tuple[Tree, Int[Array, ""]]:
     """Adds `num_simulations` to each live tree that has room, and counts the calls of `expand`."""
     over = has(tree.flags[:, 0], TERMINAL)
@@ -378,9 +377,7 @@ def simulate(
 
     def call(carry: tuple[Tree, Pending, Array]) -> tuple[Tree, Pending, Array]:
         tree, pending, calls = carry
-        tree, pending = select(
-            tree, pending, rule, seeds, quota(tree), chance=chance, max_depth=max_depth
-        )
+        tree, pending = select(tree, pending, rule, seeds, quota(tree), chance=chance)
         nodes = expand(*slot_steps(tree, pending), slot_keys(keys, tree, slots))
         return *back_up(tree, pending, pending.taken, nodes), calls + 1
 

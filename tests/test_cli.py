@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pyspiel
 import pytest
 
 from jaxmcts.cli import main
@@ -66,6 +65,7 @@ def test_search_finds_a_win_however_the_moves_are_typed(cli):
 
 
 def test_the_expected_line_is_legal_in_open_spiel(cli):
+    pyspiel = pytest.importorskip("pyspiel")
     answer = json.loads(cli(f"search connect-four {QUICK} --json --moves 4444443"))
     state = pyspiel.load_game("connect_four").new_initial_state()
     assert len(answer["principal_variation"]) > 1

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jaxmcts
 from jaxmcts import training
 from jaxmcts.game import Game, extras
-from jaxmcts.training.arena import Agent, random_agent
+from jaxmcts.training.agent import Agent, random_agent
 
 SEARCHES: dict[str, Callable[..., jaxmcts.SearchResult]] = {
     "puct": jaxmcts.puct,

@@ -13,7 +13,7 @@ from jaxmcts.core.tree import CHANCE, TERMINAL
 from jaxmcts.game import Game, State, extras
 from jaxmcts.inspection import principal_variation
 from jaxmcts.shapes import Array, Bool, Float, Int
-from jaxmcts.training.arena import Agent
+from jaxmcts.training.agent import Agent
 from jaxmcts.view import one_tree
 
 

@@ -95,6 +95,9 @@ class Extras:
 _REQUIRED = (
     "num_actions num_players init step to_play legal_actions is_terminal rewards observe".split()
 )
+_NUMBERS = (
+    "num_actions num_players discount max_return end_turn_action num_symmetries num_outcomes"
+).split()
 _GROUPS = (
     ("num_symmetries", "symmetry"),
     ("num_outcomes", "is_chance", "chance_probabilities"),
@@ -106,14 +109,20 @@ def extras(game: Game) -> Extras:
     """Looks up a game's optional members. One that is None counts as missing.
 
     Raises:
-        TypeError: A required member is missing, or one of a group that goes together.
+        TypeError: A required member is missing, or one of a group that goes together, or a number
+            is written as a method.
         ValueError: `num_players` or `num_actions` is out of range.
     """
     if isinstance(game, type):
         raise TypeError(f"expected a game, got its class: write {game.__name__}()")
+    if isinstance(game, str):
+        raise TypeError(f"expected a game, got a name: write jaxmcts.games.load_game({game!r})")
     name = type(game).__name__
     if missing := [member for member in _REQUIRED if not hasattr(game, member)]:
         raise TypeError(f"{name} is not a Game: it lacks {', '.join(missing)}")
+    for member in _NUMBERS:
+        if callable(getattr(game, member, None)):
+            raise TypeError(f"{name}.{member} must be a number, not a method: add @property")
     if not 1 <= game.num_players <= MAX_PLAYERS:
         raise ValueError(f"num_players must be 1 to {MAX_PLAYERS}, got {game.num_players}")
     if game.num_actions < 1:

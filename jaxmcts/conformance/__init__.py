@@ -26,7 +26,8 @@ def check_game(
 ) -> GameReport:
     """Plays random games under `jit` and `vmap`, and checks every member at every position.
 
-    It checks the protocol, optional members included; it cannot know the game's rules.
+    It checks the protocol, optional members included; it cannot know the game's rules. A name that
+    is nearly a missing optional member's gets a warning.
 
     Args:
         game: The game to check.

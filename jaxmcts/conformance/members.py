@@ -1,5 +1,8 @@
 """The checks that play no game: which members there are, and their shapes and dtypes."""
 
+import dataclasses
+import difflib
+import warnings
 from typing import Any
 
 import jax
@@ -38,7 +41,19 @@ def check_members(game: Game) -> Extras:
         raise ConformanceError(f"num_outcomes must be at least 1, got {optional.num_outcomes}")
     if optional.num_symmetries < 1:
         raise ConformanceError(f"num_symmetries must be at least 1, got {optional.num_symmetries}")
+    _warn_of_misspellings(game)
     return optional
+
+
+def _warn_of_misspellings(game: Game) -> None:
+    """A misspelt optional member is otherwise ignored in silence. It may be a helper, so warn."""
+    known = [field.name for field in dataclasses.fields(Extras)]
+    missing = [name for name in known if not hasattr(game, name)]
+    for name in dir(game):
+        if name not in known and not name.startswith("_"):
+            for meant in difflib.get_close_matches(name, missing, n=1, cutoff=0.9):
+                message = f"the game has {name}, which nothing reads: did you mean {meant}?"
+                warnings.warn(message, stacklevel=4)
 
 
 def check_shapes(game: Game, optional: Extras) -> None:
@@ -61,6 +76,8 @@ def check_shapes(game: Game, optional: Extras) -> None:
             jax.eval_shape(jax.vmap(member), *batch)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            if isinstance(error, jax.errors.TracerBoolConversionError):
+                cause += " Write jnp.where, &, | and ~ in place of if, and, or and not."
             raise ConformanceError(f"{name} fails under jit or vmap: {cause}") from error
         if not jax.tree.leaves(result):
             raise ConformanceError(f"{name} must return arrays, got {result!r}")

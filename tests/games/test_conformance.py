@@ -82,6 +82,9 @@ def test_a_game_need_not_end():
 BROKEN = {
     "got its class": Race,
     "lacks num_actions": object(),
+    r"load_game\('othello'\)": "othello",
+    "num_actions must be a number, not a method": changed(num_actions=lambda _: 2),
+    "rewards fails .* Write jnp.where": changed(rewards=lambda _, s: s > 2 and s < 9),
     "hashable": changed(__hash__=None),
     "num_players must be 1 to 16": changed(num_players=17),
     "num_actions must be a Python int": changed(num_actions=2.0),
@@ -127,6 +130,14 @@ BROKEN = {
 def test_a_broken_game_is_refused_with_the_cause(message):
     with pytest.raises(ConformanceError, match=message):
         check_game(BROKEN[message])
+
+
+def test_a_misspelt_optional_member_gets_a_warning():
+    game = changed(discout=0.9, parse_move=int, _render=str, render_cell=str, preview=str)
+    with pytest.warns(UserWarning) as caught:
+        check_game(game, num_games=8)
+    assert [str(warning.message).split()[-1] for warning in caught] == ["discount?", "parse_moves?"]
+    assert {warning.filename for warning in caught} == {__file__}
 
 
 def test_an_empty_check_is_refused():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from jaxmcts.cli import main
@@ -80,6 +81,16 @@ def test_each_search_solves_a_game_from_the_current_folder(cli, engine):
     assert (answer["move"], answer["to_play"], answer["board"]) == ("1", 1, "left 6\nmover 1")
 
 
+def test_a_state_may_hold_a_random_key(cli):
+    keyed = """
+class Keyed(Nim):
+    def init(self, key): return super().init(key) | {"key": key}
+    def step(self, s, action): return s | super().step(s, action)
+"""
+    Path("cli_keyed.py").write_text(NIM + keyed)
+    assert json.loads(cli(f"search cli_keyed:Keyed --moves 0 --json {QUICK}"))["move"] == "0"
+
+
 def test_the_expected_line_stops_at_chance(cli):
     answer = json.loads(cli("search pig --moves R2 -n 200 --json"))
     assert (answer["principal_variation"], answer["network"]) == (["roll"], "rollouts")
@@ -108,12 +119,21 @@ def test_the_expected_line_stops_at_chance(cli):
         ("play connect-four --seat 3", "--seat must be 1 to 2"),
         ("match pig minimax random", "cannot read the agent 'minimax'"),
         ("match pig puct:depth=3 random", "cannot read the agent 'puct:depth=3'"),
+        ("match pig . random", "as in puct:network=."),
+        ("match pig random policy:n=9", "policy takes no simulations"),
+        ("search connect-four --network uniform --c_puct=-1", "c_puct must be at least 0"),
+        ("search connect-four --network=runs/my_run", "no network at runs/my_run"),
         ("match pig random policy:simulations=9", "policy takes no simulations"),
     ],
 )
 def test_a_mistake_gets_one_line(cli, command, message):
     assert message in cli(command, fails=True)
     assert Path("cli_nim.py").read_text() == NIM
+
+
+def test_without_a_command_it_prints_its_help_or_version(cli):
+    assert cli("").startswith("usage: jaxmcts")
+    assert cli("--version").endswith(f", jax {jax.__version__}\n")
 
 
 def test_view_writes_a_page_and_may_replace_it(cli):

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
@@ -30,26 +31,39 @@ def _start_quickly() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _run(argv: Sequence[str]) -> int:
+def _hyphenated(word: str) -> str:
+    """Reads a flag that is spelt as its Python keyword, such as `--c_puct`."""
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _run(argv: Sequence[str]) -> None:
     parser = Parser(prog="jaxmcts", description="Tree search and AlphaZero training in JAX.")
+    parser.add_argument("--version", action="store_true", help="print the version, and JAX's")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in argv[:1]:
             module = importlib.import_module(f"jaxmcts.cli.{name}")
             module.add_arguments(command)
-    args = parser.parse_args(argv or ["--help"])
-    return module.run(args) or 0
+            command.set_defaults(run=module.run)
+    args = parser.parse_args([_hyphenated(word) for word in argv])
+    if args.version:
+        print(f"jaxmcts {importlib.metadata.version('jaxmcts')}, jax {jax.__version__}")
+    elif "run" in args:
+        args.run(args)
+    else:
+        parser.print_help()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, by default the process's own, and returns its exit status."""
     if argv is None:
         argv = sys.argv[1:]
-        if "train" not in argv[:1]:
-            _start_quickly()
+        _start_quickly()
     try:
-        return _run(argv)
+        _run(argv)
+        return 0
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import sys
 from typing import Any
 
@@ -47,11 +48,14 @@ def _read_agent(spec: str) -> argparse.Namespace:
     flags = [f"--search={search.strip()}"]
     for item in filter(str.strip, rest.split(",")):
         name, _, value = map(str.strip, item.partition("="))
-        flags.append(f"--{name.lower().replace('_', '-')}={value}")
+        name = name.lower().replace("_", "-")
+        flags.append(f"{'-' if len(name) == 1 else '--'}{name}={value}")
     try:
         return parser.parse_args(flags)
     except ValueError as error:
         reason = str(error).replace("argument --search: ", "")
+        if os.path.exists(spec):
+            reason = f"a network needs a search, as in puct:network={spec}"
         raise ValueError(f"cannot read the agent {spec!r}: {reason}") from None
 
 

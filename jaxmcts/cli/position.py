@@ -44,7 +44,12 @@ def _arrive(game: Game, state: State, action: Int[Array, ""], seed: Int[Array, "
 
 def start(game: Game, seed: int) -> Position:
     """The starting position."""
-    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), GameModel(game).state_type)
+
+    def zeros(like: Any) -> Any:  # NumPy's compile nothing, but hold no random key.
+        is_key = jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
+        return (jnp.zeros if is_key else np.zeros)(like.shape, like.dtype)
+
+    blank = jax.tree.map(zeros, GameModel(game).state_type)
     return jax.device_get(_arrive(game, blank, np.int32(-1), np.int32(seed)))
 
 

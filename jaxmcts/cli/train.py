@@ -3,6 +3,7 @@
 import argparse
 import ast
 import dataclasses
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,12 @@ from jaxmcts import training
 from jaxmcts.cli.options import whole_number
 from jaxmcts.games import load_game
 from jaxmcts.training.settings import Settings
+
+
+def _search_options(text: str) -> list[tuple[str, Any]]:
+    """Reads `NAME=VALUE`, or several with commas between them, as a game's options are typed."""
+    items = re.split(r",(?=\s*[\w-]+\s*=)", text.rstrip(", "))
+    return [_search_option(item) for item in items]
 
 
 def _search_option(text: str) -> tuple[str, Any]:
@@ -41,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for field in dataclasses.fields(Settings):
         flags, text = [f"--{field.name.replace('_', '-')}"], field.metadata["help"]
         if field.name == "search_options":
-            add(*flags, type=_search_option, nargs="+", action="extend", metavar="K=V", help=text)
+            add(*flags, type=_search_options, nargs="+", action="extend", metavar="K=V", help=text)
         else:
             flags += ["--simulations", "-n"] * (field.name == "num_simulations")
             metavar = {int: "N", float: "X"}.get(field.type, "NAME")  # type: ignore[arg-type]
@@ -70,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
     names = [field.name for field in dataclasses.fields(Settings)]
     settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     if "search_options" in settings:
-        settings["search_options"] = dict(settings["search_options"])
+        settings["search_options"] = dict(itertools.chain(*settings["search_options"]))
     training.train(
         game,
         args.out or Path("runs", name),

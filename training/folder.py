@@ -16,7 +16,7 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from jaxmcts.game import Game
-from jaxmcts.training.settings import Settings, find_search, name_search
+from jaxmcts.training.settings import Settings, check_names, find_search, name_search
 
 FORMAT = 1
 METRICS_FILE = "metrics.jsonl"
@@ -62,13 +62,14 @@ class RunFolder:
 
     Attributes:
         path: The folder.
+        is_new: Whether it held no run.
         settings: The run's own if it exists, and otherwise the given ones with defaults.
     """
 
     def __init__(self, path: str | os.PathLike[str], game: Game, given: dict[str, Any]) -> None:
         self.path = Path(path).expanduser()
-        self._is_new = not (self.path / _RUN_FILE).exists()
-        if self._is_new:
+        self.is_new = not (self.path / _RUN_FILE).exists()
+        if self.is_new:
             self._check_unused()
             self.settings = Settings.for_game(game, **given)
         else:
@@ -91,6 +92,7 @@ class RunFolder:
             raise ValueError(f"{self.path / _RUN_FILE} is not a run's: give a new folder") from None
         if version != FORMAT:
             raise ValueError(f"{self.path} has format {version}, and this version reads {FORMAT}")
+        check_names(given)
         values = stored["settings"] | given
         if "search_options" not in given:
             values["search_options"] = {
@@ -125,7 +127,7 @@ class RunFolder:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise ValueError(f"another process is training in {self.path}") from None
-                if self._is_new:
+                if self.is_new:
                     self._check_unused()
                     with replacing(self.path / _RUN_FILE) as file:
                         file.write(json.dumps(self._record, indent=2).encode() + b"\n")

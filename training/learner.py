@@ -140,7 +140,9 @@ class Learner:
         sharded = jax.shard_map(
             function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
-        return jax.jit(sharded, **options)
+        # A restored state has these very shardings, so a resumed run finds its programs cached.
+        shardings = jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), outputs)
+        return jax.jit(sharded, out_shardings=shardings, **options)
 
     def _apply(self, params: Params, observation: Any) -> Any:
         return self.network.apply({"params": params}, observation)

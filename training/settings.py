@@ -81,8 +81,7 @@ class Settings:
     @classmethod
     def for_game(cls, game: Game, **given: Any) -> "Settings":
         """The given settings, with defaults for the rest from some random games."""
-        if unknown := given.keys() - {field.name for field in dataclasses.fields(cls)}:
-            raise TypeError(f"there is no setting {', '.join(sorted(unknown))}")
+        check_names(given)
         survey, model = _survey(game), GameModel(game)
         cpu, devices = jax.default_backend() == "cpu", jax.device_count()
         hidden, wide = model.extras.view is not None, game.num_actions > 512
@@ -155,6 +154,13 @@ class Settings:
             return jaxmcts.belief_search(search, game, evaluate, views, key, **merging)
 
         return SelfPlay(model, run, self.opening_moves, self.td_lambda)
+
+
+def check_names(given: dict[str, Any]) -> None:
+    """Refuses a name that is no setting's."""
+    known = [field.name for field in dataclasses.fields(Settings)]
+    if unknown := sorted(given.keys() - known):
+        raise TypeError(f"there is no setting {', '.join(unknown)}: choose from {', '.join(known)}")
 
 
 def find_search(search: str | Search) -> Search:

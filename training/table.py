@@ -76,7 +76,9 @@ def deal(game: Game, groups: int, copies: int, key: Array, openings: State | Non
     states = jax.vmap(game.init)(_fold(keys, 2)) if openings is None else openings
     payoff, mover = jnp.zeros((groups, game.num_players), jnp.float32), jnp.zeros(groups, jnp.int32)
     table = Table(conform(states, model.state_type, "openings"), keys, payoff, mover)
-    return jax.tree.map(lambda x: x[np.arange(groups * copies) // copies], table)
+    rows = np.arange(groups * copies) // copies
+    # Naming the dtype drops a Python number's weak type, which would compile `referee` twice.
+    return jax.tree.map(lambda x: jnp.asarray(x[rows], x.dtype), table)
 
 
 @jax.jit

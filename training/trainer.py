@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxmcts.conformance import ConformanceError, check_game
 from jaxmcts.core.checks import check_range, count_option
 from jaxmcts.core.leaves import Evaluator
 from jaxmcts.game import Game
@@ -69,7 +70,7 @@ def _agree(*numbers: float) -> list[float]:
 
 
 @contextlib.contextmanager
-def _deferred_signals() -> Iterator[threading.Event]:
+def _deferred_signals(quiet: bool) -> Iterator[threading.Event]:
     """Turns the first Ctrl-C or SIGTERM into an event. A second one acts as usual."""
     asked = threading.Event()
     in_main = threading.current_thread() is threading.main_thread()
@@ -82,6 +83,8 @@ def _deferred_signals() -> Iterator[threading.Event]:
     def defer(*_: Any) -> None:
         asked.set()
         restore()
+        if not quiet:  # Not `print`, which the signal may have interrupted.
+            os.write(2, b"\nStopping after this iteration. Ctrl-C again stops without saving.\n")
 
     for number in usual:
         signal.signal(number, defer)
@@ -89,6 +92,15 @@ def _deferred_signals() -> Iterator[threading.Event]:
         yield asked
     finally:
         restore()
+
+
+def _report_faults(game: Game) -> None:
+    """A faulty game often trains without an error, on nonsense. Some faults are harmless."""
+    if not type(game).__module__.startswith("jaxmcts."):
+        try:
+            check_game(game)
+        except ConformanceError as error:
+            print(f"Warning: check_game finds a fault in this game: {error}", file=sys.stderr)
 
 
 class _Run:
@@ -199,7 +211,7 @@ def train(
     call `jax.distributed.initialize` and then this on each, with a folder that all of them see.
 
     Args:
-        game: The rules.
+        game: The rules. A new run prints any fault that `check_game` finds in a game of your own.
         out: The run's folder: new, empty, or this run's own.
         minutes: The run's total time, compilation included.
         iterations: Its total iterations. With both limits the run ends at the first. With neither
@@ -227,10 +239,13 @@ def train(
     learner = Learner(game, folder.settings)
     like = learner.state_type()
     learner.play.trace(like.average, like.games, like.iteration)  # Checks the search's options.
+    quiet = quiet or jax.process_index() > 0
+    if folder.is_new and not quiet:
+        _report_faults(game)
 
-    with folder.open(), _deferred_signals() as asked:
+    with folder.open(), _deferred_signals(quiet) as asked:
         run, stop = _Run(learner, folder), 0.0
-        notes, quiet = run.notes, quiet or not run.writes
+        notes = run.notes
         if minutes or iterations:
             notes.minutes, notes.iterations = minutes and float(minutes), iterations
         start, saved_at = start - notes.seconds, notes.seconds

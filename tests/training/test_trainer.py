@@ -15,7 +15,7 @@ from tiny_run import COMMAND, GAME, SETTINGS
 from examples.own_game import Nim
 from jaxmcts.cli import main
 from jaxmcts.training import DivergedError, Learner, train
-from jaxmcts.training.folder import read_metrics
+from jaxmcts.training.folder import RunFolder, read_metrics
 from jaxmcts.training.weights import read_network
 
 pytestmark = [
@@ -70,7 +70,7 @@ def test_a_run_killed_during_a_save_resumes_to_the_same_end(event, unbroken, spa
     assert_same_run(tmp_path, unbroken)
 
 
-def test_ctrl_c_saves_and_the_run_remembers_its_settings(unbroken, tmp_path, capsys):
+def test_ctrl_c_saves_and_the_run_remembers_its_settings(unbroken, tmp_path, capfd):
     def interrupt(metrics, _):
         if metrics["iteration"] == 1:
             with pytest.raises(ValueError, match="another process is training"):
@@ -84,8 +84,25 @@ def test_ctrl_c_saves_and_the_run_remembers_its_settings(unbroken, tmp_path, cap
     assert checkpoints(tmp_path) == ["2"]
     train(GAME, tmp_path)
     assert_same_run(tmp_path, unbroken)
-    shown = capsys.readouterr().err
+    shown = capfd.readouterr().err
     assert all(text in shown for text in ("1 x cpu", "after iteration 2", "games/s", "loss", "Elo"))
+    assert "Stopping after this iteration" in shown and "Warning" not in shown
+
+
+def test_a_fault_in_the_game_is_reported_and_training_goes_on(tmp_path, capsys):
+    class Misread(Nim):
+        def parse_moves(self, text):
+            return [int(text) + 1]
+
+    train(Misread(stones=7), tmp_path, iterations=1, **SETTINGS)
+    assert "finds a fault in this game: format_move(0)" in capsys.readouterr().err
+    assert checkpoints(tmp_path) == ["1"]
+
+
+def test_a_misspelt_setting_is_refused_with_the_right_names(unbroken, tmp_path):
+    for folder in (unbroken, tmp_path):
+        with pytest.raises(TypeError, match="no setting learningrate: .* learning_rate"):
+            train(GAME, folder, learningrate=0.1)
 
 
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(unbroken, tmp_path, monkeypatch):
@@ -98,6 +115,15 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(unbroken, tmp_path, mo
         train(GAME, folder, iterations=9, checkpoint_seconds=0, quiet=True)
     assert checkpoints(folder) == ["6"] and len(read_metrics(folder)) == 6
     assert all(np.isfinite(array).all() for array in read_network(folder)[1].values())
+
+
+def test_a_resumed_run_has_the_same_programs_as_a_new_one(unbroken):
+    learner = Learner(GAME, RunFolder(unbroken, GAME, {}).settings)
+    new, restored = (
+        learner.play.lower(state.average, state.games, state.iteration).as_text()
+        for state in (learner.init(), learner.state_type())
+    )
+    assert new == restored
 
 
 def test_minutes_are_a_total(unbroken, tmp_path):
@@ -176,6 +202,7 @@ def test_a_folder_of_other_files_is_refused(name, text, message, tmp_path):
         ("--search alphabeta", "search must be puct, rmcts, gumbel or an import path"),
         ("--search-options rounds=4", "unexpected keyword argument 'rounds'"),
         ("--search-options c_puct=-1", "c_puct must be at least 0"),
+        ("--search_options first_play=parent,c-puct=-1", "c_puct must be at least 0"),
         ("--network conv", "needs an observation [height, width, planes]"),
         ("--process-id 1", "go together"),
     ],

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import mctx
 
 import jaxmcts.muzero
-from benchmarks.peer import variant
+from benchmarks import setups
+from benchmarks.peer import POLICIES, measure_variants
 from benchmarks.timing import measure, print_table
 
-POLICIES = {"puct": "muzero_policy", "gumbel": "gumbel_muzero_policy", "rmcts": "rmcts_policy"}
 FEATURES = 16
 
 
@@ -57,23 +57,16 @@ def row(policy, size, actions, options):
     roots, simulations = size
     inputs = (*random_model(roots, actions, options.embedding), jax.random.key(1))
 
-    def microseconds(library):
-        timed = measure(searcher(library, policy, simulations), *inputs, at_least=options.seconds)
+    def microseconds(timed):
         return timed.seconds * 1e6 / (roots * simulations)
 
-    cell, ours = [policy, f"{roots} x {simulations}", actions], microseconds(jaxmcts.muzero)
+    cell, limit = [policy, f"{roots} x {simulations}", actions], {"at_least": options.seconds}
+    ours = microseconds(measure(searcher(jaxmcts.muzero, policy, simulations), *inputs, **limit))
     if options.ours_only or not hasattr(mctx, POLICIES[policy]):
         return [*cell, ours, *"----"]
-    peers = []
-    for repaired in (False, True):
-        with variant(repaired):
-            peers.append(microseconds(mctx))
+    theirs = searcher(mctx, policy, simulations)
+    peers = list(map(microseconds, measure_variants(theirs, *inputs, **limit)))
     return [*cell, ours, *peers, peers[0] / ours, min(peers) / ours]
-
-
-def roots_by_simulations(text):
-    roots, simulations = map(int, text.lower().split("x"))
-    return roots, simulations
 
 
 def main(arguments=None):
@@ -82,7 +75,7 @@ def main(arguments=None):
     parser.add_argument(
         "--sizes",
         nargs="+",
-        type=roots_by_simulations,
+        type=setups.size,
         default=[(1, 512), (64, 256), (1024, 32)],
         help="roots by simulations, such as 64x256",
     )

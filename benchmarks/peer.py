@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import mctx
 from mctx._src import search as mctx_search
 
+from benchmarks.timing import Measurement, measure
+from jaxmcts.core.lanes import keep
 from jaxmcts.core.model import GameModel
 
 
@@ -47,8 +49,14 @@ def variant(repaired: bool) -> Iterator[None]:
         yield
 
 
-def mctx_on_game(game, evaluate, num_simulations, *, repaired, gumbel=False) -> Callable:
-    """`(roots, key) -> (action, weights)` by mctx, with `num_simulations` evaluations a root."""
+POLICIES = {"puct": "muzero_policy", "gumbel": "gumbel_muzero_policy", "rmcts": "rmcts_policy"}
+
+
+def game_as_model(game, evaluate, library=mctx) -> tuple[Callable, Callable]:
+    """A game of one or two players as mctx takes it: `(predict, recurrent_fn)`.
+
+    A step draws any chance that follows it, as pgx's games do.
+    """
     model = GameModel(game)
 
     def predict(states, key):
@@ -59,10 +67,14 @@ def mctx_on_game(game, evaluate, num_simulations, *, repaired, gumbel=False) -> 
     def recurrent_fn(_, key, action, states):
         mover, was_over = jax.vmap(game.to_play)(states), jax.vmap(game.is_terminal)(states)
         states = jax.vmap(game.step)(states, action)
+        if model.extras.is_chance:
+            odds = jnp.log(model.outcome_probabilities(states))
+            drawn = jax.vmap(game.step)(states, jax.random.categorical(key, odds))
+            states = keep(jax.vmap(model.extras.is_chance)(states), drawn, states)
         leaves, logits, value = predict(states, key)
         over = was_over | jax.vmap(game.is_terminal)(states)
         reward = jax.vmap(lambda state, player: game.rewards(state)[player])(states, mover)
-        output = mctx.RecurrentFnOutput(
+        output = library.RecurrentFnOutput(
             reward=jnp.where(was_over, 0.0, reward),
             discount=jnp.where(over, 0.0, jnp.where(leaves.to_play == mover, 1.0, -1.0)),
             prior_logits=logits,
@@ -70,14 +82,31 @@ def mctx_on_game(game, evaluate, num_simulations, *, repaired, gumbel=False) -> 
         )
         return output, states
 
-    puct = functools.partial(mctx.muzero_policy, dirichlet_fraction=0.0)
-    policy = mctx.gumbel_muzero_policy if gumbel else puct
+    return predict, recurrent_fn
 
-    def search(roots, key):
+
+def policy_on_game(library, search, game, evaluate, num_simulations) -> Callable:
+    """`(roots, key) -> (action, weights)` by mctx or `jaxmcts.muzero`.
+
+    `num_simulations` counts the root's evaluation, as in our searches on games.
+    """
+    predict, recurrent_fn = game_as_model(game, evaluate, library)
+    options = {} if search == "gumbel" else {"dirichlet_fraction": 0.0}
+    policy = functools.partial(getattr(library, POLICIES[search]), **options)
+
+    def run(roots, key):
         leaves, logits, value = predict(roots, key)
-        root = mctx.RootFnOutput(prior_logits=logits, value=value, embedding=roots)
-        with variant(repaired):
-            output = policy((), key, root, recurrent_fn, num_simulations - 1, ~leaves.action_mask)
+        root = library.RootFnOutput(prior_logits=logits, value=value, embedding=roots)
+        output = policy((), key, root, recurrent_fn, num_simulations - 1, ~leaves.action_mask)
         return output.action, output.action_weights
 
-    return search
+    return run
+
+
+def measure_variants(function, *args, **options) -> list[Measurement]:
+    """Measures a function that calls mctx: as released, and with the repaired backup."""
+    measurements = []
+    for repaired in (False, True):
+        with variant(repaired):  # A new function, since JAX would reuse the other's trace.
+            measurements.append(measure(lambda *a: function(*a), *args, **options))  # noqa: PLW0108
+    return measurements

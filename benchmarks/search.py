@@ -5,10 +5,11 @@ PUCT and RMCTS stand beside mctx's `muzero_policy`, and Gumbel search beside its
 """
 
 import jax
+import mctx
 
 import jaxmcts
 from benchmarks import setups
-from benchmarks.peer import mctx_on_game
+from benchmarks.peer import measure_variants, policy_on_game
 from benchmarks.timing import measure, print_table
 
 HEADER = [
@@ -22,16 +23,12 @@ def compare(name, setup, shape, searches, **options):
     (roots, simulations), peers = shape, {}
     arguments = setups.openings(setup.game, roots), jax.random.key(0)
     for search in searches:
-        gumbel = search == "gumbel"
-        if gumbel not in peers:
-            peers[gumbel] = [
-                measure(
-                    mctx_on_game(*setup[:2], simulations, repaired=r, gumbel=gumbel), *arguments
-                )
-                for r in (False, True)
-            ]
+        rule = "gumbel" if search == "gumbel" else "puct"
+        if rule not in peers:
+            theirs = policy_on_game(mctx, rule, *setup[:2], simulations)
+            peers[rule] = measure_variants(theirs, *arguments)
         run = setups.searcher(getattr(jaxmcts, search), setup, simulations, **options)
-        ours, (stock, repaired) = measure(run, *arguments), peers[gumbel]
+        ours, (stock, repaired) = measure(run, *arguments), peers[rule]
         times = [m.seconds / roots / simulations * 1e6 for m in (ours, stock, repaired)]
         gains = times[1] / times[0], min(times[1:]) / times[0]
         compiles = ours.compile_seconds, min(stock.compile_seconds, repaired.compile_seconds)

@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 
 import jaxmcts
+from jaxmcts.core.model import GameModel
 from jaxmcts.games import load_game
 from jaxmcts.training import load_evaluator
 from jaxmcts.training.network import Architecture, as_evaluator
+from jaxmcts.training.selfplay import SelfPlay, random_step
 
 GAMES = ("connect-four", "othello", "dots-and-boxes")
 _PAPER_CHANNELS = {"connect-four": 64, "othello": 48, "dots-and-boxes": 48}
@@ -59,24 +61,37 @@ def _paper_setup(name: str, folder: Path, loader: str) -> Setup:
 
 
 def small(name: str, paper: Path | None) -> Setup:
-    """A cheap network with peaked priors: the shipped one, or the fit to the paper's."""
-    if paper and name != "dots-and-boxes":
+    """A cheap network: the fit to the paper's, the shipped one, or a random one of its size."""
+    if paper and name in GAMES[:2]:
         return _paper_setup(name, paper, "small_network")
-    return Setup(load_game(name), load_evaluator(name))
+    game = load_game(name)
+    return Setup(game, load_evaluator(name)) if name in GAMES else untrained(game, "mlp", 128, 3)
+
+
+def untrained(game, kind: str, width: int, blocks: int) -> Setup:
+    """A network with random weights, whose priors are about as peaked as a trained one's."""
+    key = jax.random.key(0)
+    parts = jax.tree.leaves(jax.eval_shape(lambda: game.observe(game.init(key))))
+    shape = parts[0].shape if kind == "conv" else (sum(part.size for part in parts),)
+    architecture = Architecture(kind, width, blocks, shape, game.num_actions, game.num_players)
+    params = {}
+    for index, (layer, (inputs, outputs)) in enumerate(architecture.layers().items()):
+        weights = jax.random.normal(jax.random.fold_in(key, index), (inputs, outputs))
+        params |= {layer: weights / inputs**0.5, f"{layer}_bias": jnp.zeros(outputs)}
+    observation = jax.jit(jax.vmap(game.observe))(openings(game, 16))
+    logits, value = jax.jit(architecture)(params, observation)
+    scales = [jnp.full(x.shape[1], size / x.std()) for x, size in ((logits, 1.5), (value, 0.4))]
+    params["head"] *= jnp.concatenate(scales)
+    if "cell_head" in params:
+        params["cell_head"] *= scales[0][0]
+    return Setup(game, as_evaluator(architecture, params))
 
 
 def resnet(name: str, paper: Path | None) -> Setup:
     """The paper's ResNet, or one of its depth and width with random weights."""
     if paper:
         return _paper_setup(name, paper, "paper_network")
-    game, key = load_game(name), jax.random.key(0)
-    shape = jax.eval_shape(lambda: game.observe(game.init(key))).shape
-    architecture = Architecture("conv", _PAPER_CHANNELS[name], 8, shape, game.num_actions, 2)
-    params = {}
-    for index, (layer, (inputs, outputs)) in enumerate(architecture.layers().items()):
-        weights = jax.random.normal(jax.random.fold_in(key, index), (inputs, outputs))
-        params |= {layer: weights / inputs**0.5, f"{layer}_bias": jnp.zeros(outputs)}
-    return Setup(game, as_evaluator(architecture, params))
+    return untrained(load_game(name), "conv", _PAPER_CHANNELS[name], 8)
 
 
 def free(name: str) -> Setup:
@@ -88,17 +103,9 @@ def free(name: str) -> Setup:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def openings(game, count: int, moves: int = 8):
     """Positions after random moves. A move that would end the game is left out."""
-
-    def play(state, key):
-        logits = jnp.where(game.legal_actions(state), 0.0, -jnp.inf)
-        after = game.step(state, jax.random.categorical(key, logits))
-        over = game.is_terminal(after)
-        return jax.tree.map(lambda old, new: jnp.where(over, old, new), state, after), None
-
-    def one(key):
-        return jax.lax.scan(play, game.init(key), jax.random.split(key, moves))[0]
-
-    return jax.vmap(one)(jax.random.split(jax.random.key(1), count))
+    model, keys = GameModel(game), jax.random.split(jax.random.key(1), moves + 1)
+    start = SelfPlay(model, NotImplemented).start(keys[0], count)
+    return jax.lax.scan(lambda s, key: (random_step(model, s, key).state, None), start, keys[1:])[0]
 
 
 def searcher(search, setup: Setup, simulations: int, **options):

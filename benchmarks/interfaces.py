@@ -66,7 +66,9 @@ class Job(NamedTuple):
 
     def vmap(self, search) -> float:
         roots, key = self._inputs()
-        return self._time(jax.vmap(self._searcher(search)), roots, jax.random.split(key, self.roots))
+        return self._time(
+            jax.vmap(self._searcher(search)), roots, jax.random.split(key, self.roots)
+        )
 
     def muzero(self, search) -> float:
         ours = policy_on_game(jaxmcts.muzero, search, *self.setup[:2], self.simulations)
@@ -124,7 +126,9 @@ class Job(NamedTuple):
             start = time.perf_counter()
             for _ in range(self.simulations):
                 count = pool.select_leaves_into(rows)
-                answer = network(parts if parts[1:] else parts[0], rows["action_id"], rows["to_play"])
+                answer = network(
+                    parts if parts[1:] else parts[0], rows["action_id"], rows["to_play"]
+                )
                 pool.expand_and_backup(*(np.asarray(x)[:count] for x in (rows["leaf_id"], *answer)))
             pool.root_policy()
             return time.perf_counter() - start

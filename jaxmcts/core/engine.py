@@ -6,7 +6,7 @@ it leaves the tree exactly as it was.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,15 @@ from jax import lax
 
 from jaxmcts.core import lanes
 from jaxmcts.core.lanes import On, add, keep, read, write
-from jaxmcts.core.rows import best, mix_bits, own_value, unit_interval
-from jaxmcts.core.transforms import anywhere, fold_vmap, loop, vary
+from jaxmcts.core.rows import mix_bits, own_value
+from jaxmcts.core.rules import Rule, choose, for_selection, node_at
+from jaxmcts.core.transforms import fold_vmap, loop, vary
 from jaxmcts.core.tree import (
-    CHANCE,
     TERMINAL,
     Arrival,
-    Edges,
     Evaluation,
     Tree,
     action_of,
-    edges_of,
     evaluated_fields,
     has,
     of_children,
@@ -35,31 +33,7 @@ from jaxmcts.shapes import Array, Bool, Float, Int, Key, UInt
 FREE, ROOT = -2, -1
 """`Pending.parent` of an empty slot, and of a slot that holds the root itself."""
 
-
-class Node(NamedTuple):
-    """What a rule knows of a node. Values are its mover's, and per-node fields end in an axis."""
-
-    edges: Edges
-    is_root: Bool[Array, "*lane"]
-    visits: Float[Array, "*lane 1"]
-    value: Float[Array, "*lane 1"]
-    estimate: Float[Array, "*lane 1"]
-    pending: tuple[Float[Array, "*lane 1"], Float[Array, "*lane K"]] | None = None
-    """Pending paths through the node and through each edge. None with one slot a tree."""
-    seed: UInt[Array, "*lane"] | None = None
-
-    def uniforms(self) -> Float[Array, "*lane K"]:
-        """During selection, a random number in (0, 1) for each edge, the same at every visit."""
-        assert self.seed is not None
-        ids = lax.broadcasted_iota("int32", self.edges.prior.shape, self.seed.ndim)
-        return unit_interval(mix_bits(self.seed[..., None], ids))
-
-
-class Rule(Protocol):
-    """A way to choose edges: a pytree whose leaves lead with the tree axis."""
-
-    def score(self, node: Node) -> Float[Array, "*lane K"]:
-        """Scores a node's edges, with the rule's leaves narrowed to the lane's tree."""
+_SMALL_STATE = 256  # Larger arrays stay out of the per-tree loops, which are fast on small ones.
 
 
 class Pending(NamedTuple):
@@ -120,41 +94,18 @@ def _count_path(
     return lanes.repeat(lambda node: node >= 0, step, paths, last)[0]
 
 
-def _node_at(tree: Tree, t: Array, index: Array) -> Node:
-    visits, value_sum, estimate = (
-        read(table, t, index)[..., None].astype(jnp.float32)
-        for table in (tree.visits, tree.value_sum, tree.estimate)
-    )
-    value = value_sum / jnp.maximum(visits, 1)
-    return Node(edges_of(tree, t, index), index == 0, visits, value, estimate)
-
-
-def root_node(tree: Tree) -> Node:
-    """The `T` roots, as a rule sees them."""
-    t = lax.iota("int32", len(tree.size))
-    return _node_at(tree, t, jnp.zeros_like(t))
-
-
 def _choose(
-    tree: Tree, paths: Array | None, rule: Rule, seed: Array, t: Array, index: Array, chance: bool
+    tree: Tree, paths: Array | None, rule: Rule, seeds: Array, t: Array, index: Array, chance: bool
 ) -> tuple[Array, On]:
     """The edge to take from a node, and whether any edge was open."""
-    node = _node_at(tree, t, index)._replace(seed=mix_bits(seed, index))
+    node = for_selection(node_at(tree, t, index), tree, seeds, t, index, chance)
     edges, is_open = node.edges, node.edges.legal
-    if paths is not None:
-        below = of_children(paths, t, edges.child)
-        is_open &= (edges.child >= 0) & (below >= 0)
-        through = abs(read(paths, t, index))[..., None]
-        node = node._replace(pending=(through.astype(jnp.float32), below.astype(jnp.float32)))
-
-    scores = rule.score(node)
-    if chance:  # Each outcome's visits stay within one of its proportion.
-        taken = edges.visits.astype(jnp.float32) + (node.pending[1] if node.pending else 0)
-        by_chance = edges.prior / (taken + node.uniforms())
-        scores = keep(has(read(tree.flags, t, index), CHANCE), by_chance, scores)
-    lowest = jnp.finfo(jnp.float32).min  # An open edge wins even if its score is -inf or NaN.
-    edge, score = best(jnp.where(is_open, jnp.where(scores > lowest, scores, lowest), -jnp.inf))
-    return edge, True if paths is None else score > -jnp.inf
+    if paths is None:
+        return choose(rule, node, is_open)[0], True
+    below = of_children(paths, t, edges.child)
+    through = abs(read(paths, t, index))[..., None]
+    node = node._replace(pending=(through.astype(jnp.float32), below.astype(jnp.float32)))
+    return choose(rule, node, is_open & (edges.child >= 0) & (below >= 0))
 
 
 class _Descent(NamedTuple):
@@ -187,12 +138,12 @@ def select(
 
         def fill(carry: Any, t: Array, slot: Array) -> Any:
             child, pending = carry
-            view, own_rule, seed = tree._replace(child=child), read(rule, t), read(seeds, t)
+            view, own_rule = tree._replace(child=child), read(rule, t)
 
             def descend(paths: Array | None, start: _Descent) -> _Descent:
                 def step(_: None, at: _Descent, on: On) -> tuple[None, _Descent]:
                     node = jnp.maximum(at.node, 0)
-                    edge, found = _choose(view, paths, own_rule, seed, t, node, chance)
+                    edge, found = _choose(view, paths, own_rule, seeds, t, node, chance)
                     below = jnp.maximum(read(child, t, node, edge).astype(jnp.int32), 0)
                     enter = found & (below > 0) & ~has(read(tree.flags, t, below), TERMINAL)
                     if max_depth is not None:
@@ -336,7 +287,13 @@ def back_up(
     fields |= {"parent": pending.parent.ravel(), "action": slot_steps(tree, pending)[1]}
     rows = (places.ravel(), fields, evaluation.value)
     rows = jax.tree.map(lambda x: x.reshape(*which.shape, *x.shape[1:]), rows)
-    return _release(store, tree._replace(size=sizes[:, -1]), pending, which, places, rows)
+    tree = tree._replace(size=sizes[:, -1])
+    if all(x.size <= _SMALL_STATE * which.size for x in jax.tree.leaves(arrival.state)):
+        return _release(store, tree, pending, which, places, rows)
+    t = lax.broadcasted_iota("int32", which.shape, 0)
+    states = write(tree.state, (t, places), rows[1].pop("state"), which)
+    tree, pending = _release(store, tree._replace(state=None), pending, which, places, rows)
+    return tree._replace(state=states), pending
 
 
 def room(tree: Tree, limit: Any) -> Int[Array, "T"]:
@@ -344,43 +301,7 @@ def room(tree: Tree, limit: Any) -> Int[Array, "T"]:
     return limit - tree.size + (tree.visits[:, 0] == 0).astype(jnp.int32)
 
 
-Expand = Callable[[Any, Int[Array, "L"], Key[Array, "L"]], tuple[Arrival, Evaluation]]
-"""`(parent state, action, key) ->` the new nodes. Action -1 asks for the parent itself."""
-
-
 def seeds_of(keys: Key[Array, "T"]) -> UInt[Array, "T"]:
     """The seeds of hashed draws."""
     words = jax.random.key_data(keys)
     return mix_bits(mix_bits(words[:, 0], 0), words[:, -1])
-
-
-def simulate(
-    tree: Tree,
-    rule: Rule,
-    expand: Expand,
-    keys: Key[Array, "T"],
-    num_simulations: int,
-    *,
-    slots: int = 1,
-    chance: bool = False,
-) -> tuple[Tree, Int[Array, ""]]:
-    """Adds `num_simulations` to each live tree that has room, and counts the calls of `expand`."""
-    over = has(tree.flags[:, 0], TERMINAL)
-    target = jnp.where(over, 0, tree.visits[:, 0] + num_simulations)
-    seeds = seeds_of(keys)
-
-    def quota(tree: Tree) -> Array:
-        return jnp.minimum(target - tree.visits[:, 0], room(tree, tree.capacity))
-
-    def going(carry: tuple[Tree, Pending, Array]) -> Array:
-        return carry[2] < num_simulations if slots == 1 else anywhere(quota(carry[0]) > 0)
-
-    def call(carry: tuple[Tree, Pending, Array]) -> tuple[Tree, Pending, Array]:
-        tree, pending, calls = carry
-        tree, pending = select(tree, pending, rule, seeds, quota(tree), chance=chance)
-        nodes = expand(*slot_steps(tree, pending), slot_keys(keys, tree, slots))
-        return *back_up(tree, pending, pending.taken, nodes), calls + 1
-
-    start = (tree, no_pending(tree, slots), jnp.int32(0))
-    tree, _, calls = loop(going, call, start, (rule, keys))
-    return tree, calls

@@ -13,6 +13,7 @@ after a write. So within one loop body, read a table after writing it, or use wh
 for that write or in an inner loop.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -30,6 +31,7 @@ Lane = TypeVar("Lane")
 On = Bool[Array, "*lane"] | bool
 
 ONE_BY_ONE_PLATFORM = "cpu"
+_BLOCK = 16
 
 
 def _scalar_start(table: Array, index: tuple[Any, ...]) -> list[Any]:
@@ -41,21 +43,39 @@ def _is_scalar(index: tuple[Any, ...]) -> bool:
     return all(np.ndim(i) == 0 for i in index)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """A table to `read`, with its tree and node axes merged outside the loop that reads it.
+
+    Merged inside, each index would be divided to undo the merge.
+    """
+
+    rows: Array
+    capacity: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, table: Array) -> "Flat":
+        """The table with one row for each node."""
+        return cls(table.reshape(-1, *table.shape[2:]), table.shape[1])
+
+
 def read(tables: Any, *index: Any) -> Any:
     """`table[index]` of every leaf, for int32 indices that are in range and of one rank."""
 
-    def one(table: Array) -> Array:
+    def one(table: Array | Flat) -> Array:
+        if isinstance(table, Flat):
+            return read(table.rows, index[0] * table.capacity + index[1], *index[2:])
         rest = table.shape[len(index) :]
         if _is_scalar(index):
             start, sizes = _scalar_start(table, index), (1,) * len(index) + rest
             piece = lax.dynamic_slice(table, start, sizes, allow_negative_indices=False)
             return lax.reshape(piece, rest)
         if len(index) == 2:  # One index vector saves XLA from joining two.
-            rows, columns = table.shape[:2]
-            return read(table.reshape(rows * columns, *rest), index[0] * columns + index[1])
+            return one(Flat.of(table))
         return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    return jax.tree.map(one, tables)
+    return jax.tree.map(one, tables, is_leaf=lambda x: isinstance(x, Flat))
 
 
 def keep(on: On, new: Any, old: Any) -> Any:
@@ -89,6 +109,20 @@ def add(table: Array, index: tuple[Any, ...], amount: Any, on: On = True) -> Arr
     return write(table, index, read(table, *index) + amount, on)
 
 
+def _count(
+    start: Any, stop: Any, step: Callable[[Carry, Array], Carry], carry: Carry, stride: int = 1
+) -> Carry:
+    first = vary(jnp.asarray(start, jnp.int32), carry)
+    return loop(lambda c: c[0] < stop, lambda c: (c[0] + stride, step(c[1], c[0])), (first, carry))[
+        1
+    ]
+
+
+def _by_platform(on_cpu: Callable[[Carry], Carry], elsewhere: Any, carry: Carry) -> Carry:
+    kernel = {ONE_BY_ONE_PLATFORM: lambda carry: as_one_kernel(on_cpu, carry)}
+    return lax.platform_dependent(carry, default=elsewhere, **kernel)
+
+
 def for_each(
     start: Any,
     stop: Any,
@@ -107,13 +141,8 @@ def for_each(
         width: How many items run together in lockstep.
     """
 
-    def run(stride: int, advance: Callable[[Carry, Array], Carry], carry: Carry) -> Carry:
-        first = vary(jnp.asarray(start, jnp.int32), carry)
-        body = lambda c: (c[0] + stride, advance(c[1], c[0]))  # noqa: E731
-        return loop(lambda c: c[0] < stop, body, (first, carry))[1]
-
     def one_by_one(carry: Carry) -> Carry:
-        return as_one_kernel(lambda c: run(1, lambda c, i: step(c, i, True), c), carry)
+        return _count(start, stop, lambda c, index: step(c, index, True), carry)
 
     def block(carry: Carry, first: Array) -> Carry:
         index = first + lax.iota(np.int32, width)
@@ -122,10 +151,56 @@ def for_each(
     def lockstep(carry: Carry) -> Carry:
         if isinstance(start, int) and isinstance(stop, int) and stop - start == width:
             return step(carry, vary(start + lax.iota(np.int32, width), carry), True)
-        return run(width, block, carry)
+        return _count(start, stop, block, carry, width)
 
-    carry = vary(carry, (start, stop))
-    return lax.platform_dependent(carry, default=lockstep, **{ONE_BY_ONE_PLATFORM: one_by_one})
+    return _by_platform(one_by_one, lockstep, vary(carry, (start, stop)))
+
+
+def in_blocks(
+    count: Any,
+    compute: Callable[[Int[Array, "L"]], Any],
+    store: Callable[[Carry, Any, On], Carry],
+    carry: Carry,
+    *,
+    row_size: int,
+    typical: int,
+) -> Carry:
+    """`for_each` for arithmetic that a CPU too does best for several items at once.
+
+    Args:
+        count: The items are 0 up to this.
+        compute: Gives a row for each of a vector of items, and must not read `carry`.
+        store: `(carry, row, on) -> carry`, for one lane.
+        carry: The tables that `store` writes.
+        row_size: The numbers in each item's arrays, which limits a CPU's block.
+        typical: About the most that `count` comes to, if it is traced.
+    """
+    most = count if isinstance(count, int) else typical
+
+    def blocks(width: int, keep_rows: Callable[..., Carry], carry: Carry) -> Carry:
+        def block(carry: Carry, first: Array) -> Carry:
+            rows = compute(jnp.minimum(first + lax.iota(np.int32, width), count - 1))
+            return keep_rows(carry, rows, jnp.minimum(count - first, width))
+
+        return _count(0, count, block, carry, width)
+
+    def row_by_row(carry: Carry, rows: Any, live: Array) -> Carry:
+        return _count(0, live, lambda c, row: store(c, read(rows, row), True), carry)
+
+    def on_cpu(carry: Carry) -> Carry:
+        if row_size > _BLOCK or most == 1:  # A long row fills the vector unit by itself.
+            return _count(0, count, lambda c, item: store(c, compute(item), True), carry)
+        return blocks(min(most, _BLOCK), row_by_row, carry)
+
+    def all_rows(carry: Carry, rows: Any, live: Array) -> Carry:
+        return store(carry, rows, lax.iota(np.int32, most) < live)
+
+    return _by_platform(on_cpu, lambda c: blocks(most, all_rows, c), vary(carry, count))
+
+
+def locate(names: Int[Array, "*lane"], capacity: int) -> tuple[Array, Array]:
+    """The tree and the node that `t * capacity + node` names."""
+    return lax.div(names, np.int32(capacity)), lax.rem(names, np.int32(capacity))
 
 
 def repeat(

@@ -111,7 +111,7 @@ class Recursion:
     capacity: int
 
     def _locate(self, ids: Array) -> tuple[Array, Array]:
-        return lax.div(ids, np.int32(self.capacity)), lax.rem(ids, np.int32(self.capacity))
+        return lanes.locate(ids, self.capacity)
 
     def _for_each(self, start: Any, stop: Any, step: Any, work: Work) -> Work:
         width = min(_LOCKSTEP_WIDTH, self.chunk_sizes[0])

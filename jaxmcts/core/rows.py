@@ -10,26 +10,7 @@ from jaxmcts.core.transforms import vary
 from jaxmcts.shapes import Array, Float, Int
 
 _OPERATIONS = {"sum": lax.add, "max": lax.max, "min": lax.min}
-
-
-def _neutral(name: str, dtype: Any) -> np.ndarray:
-    top = np.inf if np.issubdtype(dtype, np.floating) else np.iinfo(dtype).max
-    return np.asarray({"sum": 0, "max": -top, "min": top}[name], dtype)
-
-
-def reduce_together(*requests: tuple[str, Float[Array, "... K"]]) -> list[Float[Array, "... 1"]]:
-    """The "sum", "max" or "min" of each array along its last axis, all in one pass.
-
-    On a CPU, XLA vectorises a joint reduction of one long row, and not a single one.
-    """
-    arrays = tuple(array for _, array in requests)
-    starts = tuple(_neutral(name, array.dtype) for name, array in requests)
-
-    def combine(left: Any, right: Any) -> tuple[Array, ...]:
-        return tuple(_OPERATIONS[name](a, b) for (name, _), a, b in zip(requests, left, right))
-
-    totals = lax.reduce(vary(arrays), vary(starts, arrays), combine, (arrays[0].ndim - 1,))
-    return [total[..., None] for total in totals]
+_NEUTRAL = {"sum": 0, "max": -(2**31), "min": 2**31 - 1}
 
 
 def _flip(bits: Array) -> Array:
@@ -37,16 +18,42 @@ def _flip(bits: Array) -> Array:
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
-def best(scores: Float[Array, "... K"]) -> tuple[Int[Array, "..."], Float[Array, "..."]]:
-    """The first highest of scores that hold no NaN: its index, and the score.
+def reduce_together(*requests: tuple[str, Float[Array, "... K"]]) -> list[Float[Array, "... 1"]]:
+    """The "sum", "max" or "min" of each array along its last axis, all in one pass.
 
-    Two joint reductions over integers have no branch, and take half the time of `argmax`.
+    On a CPU, XLA vectorises a joint reduction of one long row, and not a single one. Floats are
+    compared as integers, which needs no test for NaN: the arrays must hold none.
     """
-    ranks = _flip(lax.bitcast_convert_type(scores, np.int32))
-    places = lax.broadcasted_iota(np.int32, scores.shape, scores.ndim - 1)
-    top, last = reduce_together(("max", ranks), ("max", places))
-    first, last = reduce_together(("min", jnp.where(ranks == top, places, last)), ("max", places))
-    return jnp.minimum(first, last)[..., 0], lax.bitcast_convert_type(_flip(top[..., 0]), "float32")
+    names, arrays = zip(*requests)
+    ranked = [name != "sum" and array.dtype == np.float32 for name, array in requests]
+    arrays = tuple(
+        _flip(lax.bitcast_convert_type(x, np.int32)) if rank else x
+        for x, rank in zip(arrays, ranked)
+    )
+    starts = tuple(np.asarray(_NEUTRAL[name], x.dtype) for name, x in zip(names, arrays))
+
+    def combine(left: Any, right: Any) -> tuple[Array, ...]:
+        return tuple(_OPERATIONS[name](a, b) for name, a, b in zip(names, left, right))
+
+    totals = lax.reduce(vary(arrays), vary(starts, arrays), combine, (arrays[0].ndim - 1,))
+    return [
+        (lax.bitcast_convert_type(_flip(x), np.float32) if rank else x)[..., None]
+        for x, rank in zip(totals, ranked)
+    ]
+
+
+def best(
+    scores: Float[Array, "... K"], places: Int[Array, "... K"] | None = None
+) -> tuple[Int[Array, "..."], Float[Array, "..."]]:
+    """The highest of scores that hold no NaN: its lowest place (by default, index), and the score.
+
+    Two joint reductions have no branch, and take half the time of `argmax`.
+    """
+    if places is None:
+        places = lax.broadcasted_iota(np.int32, scores.shape, scores.ndim - 1)
+    top, last = reduce_together(("max", scores), ("max", places))
+    first, top = reduce_together(("min", jnp.where(scores == top, places, last)), ("max", scores))
+    return first[..., 0], top[..., 0]
 
 
 def own_value(values: Float[Array, "... V"], player: Int[Array, "..."]) -> Float[Array, "..."]:

@@ -188,17 +188,25 @@ def action_of(tree: Tree, t: Array, node: Array, edge: Array) -> Int[Array, "*la
 
 def of_children(table: Array, t: Array, child: Int[Array, "*lane K"]) -> Array:
     """A node field for each edge's child, and 0 where there is none."""
-    values = read(table, t[..., None], jnp.maximum(child, 0))
+    # XLA flattens a gather's indices, and finds an edge's place again by division. Lanes come in
+    # powers of two more often than edges do.
+    values = read(table, t[None], jnp.moveaxis(jnp.maximum(child, 0), -1, 0))
+    values = jnp.moveaxis(values, 0, t.ndim)
     # A product, since a CPU would branch on a selection.
     present = (child > 0).astype(values.dtype)
     return values * jnp.expand_dims(present, range(child.ndim, values.ndim))
 
 
+def edges_to(tree: Tree, t: Array, child: Array, prior: Array) -> Edges:
+    """Gathers the statistics of the edges that lead to these children."""
+    child = child.astype(jnp.int32)
+    visits, return_sum = (of_children(x, t, child) for x in (tree.visits, tree.return_sum))
+    return Edges(child, prior, visits, return_sum)
+
+
 def edges_of(tree: Tree, t: Array, node: Array) -> Edges:
     """Gathers a node's edges."""
-    child = read(tree.child, t, node).astype(jnp.int32)
-    visits, return_sum = (of_children(x, t, child) for x in (tree.visits, tree.return_sum))
-    return Edges(child, read(tree.prior, t, node), visits, return_sum)
+    return edges_to(tree, t, *read((tree.child, tree.prior), t, node))
 
 
 def root_edges(tree: Tree) -> Edges:

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcts.core import engine
 from jaxmcts.core.allocation import Allocation
-from jaxmcts.core.lanes import keep, read, write
+from jaxmcts.core.lanes import keep
+from jaxmcts.core.simulation import simulate
 from jaxmcts.core.transforms import capture, fold_vmap, vary
 from jaxmcts.core.tree import TERMINAL, Arrival, Evaluation, Tree, has, plant
-from jaxmcts.muzero import child_lists
 from jaxmcts.muzero.interface import LoopFn
 from jaxmcts.muzero.model import Model, Step
 from jaxmcts.search.rmcts import recurse
@@ -33,54 +32,26 @@ def grow(
     max_depth: int | None,
     loop_fn: LoopFn,
 ) -> Tree:
-    """Runs a simulation for each spare node. Row `t` of every model call belongs to tree `t`.
-
-    Embeddings stay outside the engine's per-tree loops, which are fast only on small arrays.
-    """
+    """Runs a simulation for each spare node. Row `t` of every model call belongs to tree `t`."""
     if tree.capacity == 1:
         return tree
 
-    def expand(embedding: Any, action: Array, index: Array) -> Step:
-        return model.step(embedding, action, jax.random.fold_in(keys[0], index[0]))
+    def expand(embedding: Any, action: Array, _: Array, call: Array) -> tuple[Arrival, Evaluation]:
+        key = jax.random.fold_in(keys[0], call[0])
+        leaf = lax.stop_gradient(model.step(embedding, jnp.maximum(action, 0), key))
+        return leaf.arrival(leaf.embedding), leaf.evaluation()
 
-    def run(batch: Any, step: Any) -> Tree:
+    def run(batch: Any, expand: Any) -> Tree:
         tree, rule, keys = batch
-        return _simulate(tree, rule, keys, step, max_depth, loop_fn)
+        options = dict(fresh=True, max_depth=max_depth, loop_fn=loop_fn)
+        return simulate(tree, rule, expand, keys, tree.capacity - 1, **options)[0]
 
     tree = vary(tree, (rule, keys))
     if loop_fn is not lax.fori_loop:  # Another loop is there to carry the model's side effects.
         return run((tree, rule, keys), expand)
-    row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.action[0, 0], tree.size[0])
+    row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.action[0, 0], keys[0], tree.size[0])
     step = capture(expand, row, [len(keys)])
     return fold_vmap(run, (vary(tree, step), rule, keys), step, rows_in_order=True)
-
-
-def _simulate(
-    tree: Tree, rule: Any, keys: Key[Array, "T"], step: Any, max_depth: int | None, loop_fn: LoopFn
-) -> Tree:
-    t, seeds = lax.iota("int32", len(keys)), engine.seeds_of(keys)
-    quota = (~has(tree.flags[:, 0], TERMINAL)).astype(jnp.int32)
-
-    def simulate(index: Array, carry: tuple[Tree, Any]) -> tuple[Tree, Any]:
-        (tree, lists), index = carry, jnp.full_like(quota, index)
-        embeddings, bare = tree.state, tree._replace(state=None)
-        if lists is None:
-            free = engine.no_pending(bare, 1)
-            _, pending = engine.select(
-                bare, free, rule, seeds, quota, chance=False, max_depth=max_depth
-            )
-        else:
-            lists, pending = child_lists.select(bare, lists, rule, index + 1, max_depth)
-        parent, action, known = (jnp.maximum(x[:, 0], 0) for x in pending[:3])
-        leaf = lax.stop_gradient(step(read(embeddings, t, parent), action, index))
-        place = jnp.where(known > 0, known, tree.size)
-        embeddings = write(embeddings, (t, place), leaf.embedding, pending.taken[:, 0])
-        nodes = leaf.arrival(None), leaf.evaluation()
-        grown, _ = engine.back_up(bare, pending, pending.taken, nodes)
-        return vary((grown._replace(state=embeddings), lists), tree)
-
-    lists = child_lists.start(tree, rule) if child_lists.suits(rule) else None
-    return loop_fn(0, tree.capacity - 1, simulate, vary((tree, lists)))[0]
 
 
 def grow_recursively(

@@ -17,8 +17,8 @@ from jax.typing import ArrayLike
 
 from jaxmcts.core.batch import Batch
 from jaxmcts.core.checks import check_range
-from jaxmcts.core.engine import Node
 from jaxmcts.core.rows import reduce_together
+from jaxmcts.core.rules import Node
 from jaxmcts.muzero.search_tree import Tree
 from jaxmcts.search.gumbel import CompletedQ, QTransform
 from jaxmcts.shapes import Array, Float

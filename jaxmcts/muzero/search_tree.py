@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcts.core import tree as trees
-from jaxmcts.core.engine import Node
 from jaxmcts.core.result import Status, visit_shares
+from jaxmcts.core.rules import Node
 from jaxmcts.core.tree import Edges, has
 from jaxmcts.shapes import Array, Bool, Float, Int
 

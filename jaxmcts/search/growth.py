@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmcts.core import engine
 from jaxmcts.core.checks import count_option
 from jaxmcts.core.leaves import Evaluator
 from jaxmcts.core.model import GameModel
+from jaxmcts.core.rules import Rule
+from jaxmcts.core.simulation import simulate
 from jaxmcts.core.transforms import Captured, capture, fold_vmap, vary
 from jaxmcts.core.tree import Arrival, Evaluation, Tree, resize
 from jaxmcts.shapes import Array, Bool, Int, Key
@@ -35,28 +36,36 @@ def grow(
     model: GameModel,
     evaluate: Evaluator,
     tree: Tree,
-    rule: engine.Rule,
+    rule: Rule,
     keys: Key[Array, "T"],
     num_simulations: int,
+    roots: Any,
     slots: int = 1,
 ) -> tuple[Tree, Growth]:
     """Adds simulations to the trees, with up to `slots` leaves of each in one evaluator call."""
     padding = model.padding()
 
-    def expand(state: Any, action: Array, keys: Array) -> tuple[Arrival, Evaluation]:
+    def expand(state: Any, action: Array, keys: Array, _: Array) -> tuple[Arrival, Evaluation]:
         node = model.arrive(state, action)
         return node, model.evaluation(evaluate, padding, node.state, node.flags, keys)
 
     tree, keys = vary((tree, keys), rule)
     count = len(keys) * slots
-    row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.action[0, 0], keys[0])
+    row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.action[0, 0], keys[0], tree.size[0])
     captured = capture(expand, row, [count])
     chance = model.extras.is_chance is not None
 
     def batched(batch: Any, expand: Captured) -> tuple[Tree, Int[Array, "T"]]:
         tree, rule, keys = batch
-        tree, calls = engine.simulate(
-            tree, rule, expand, keys, num_simulations, slots=slots, chance=chance
+        tree, calls = simulate(
+            tree,
+            rule,
+            expand,
+            keys,
+            num_simulations,
+            fresh=not isinstance(roots, Tree),
+            slots=slots,
+            chance=chance,
         )
         return tree, jnp.broadcast_to(calls, keys.shape)
 

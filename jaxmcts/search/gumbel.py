@@ -13,16 +13,17 @@ from jax.typing import ArrayLike
 from jaxmcts.core import lanes
 from jaxmcts.core.batch import Batch, flatten_roots, run_flat
 from jaxmcts.core.checks import check_range, count_option
-from jaxmcts.core.engine import Node, root_node
 from jaxmcts.core.leaves import Evaluator, masked_prior
 from jaxmcts.core.model import GameModel
 from jaxmcts.core.noise import Keys, gumbel_noise, root_mask
 from jaxmcts.core.result import SearchResult, restore, summarize
 from jaxmcts.core.rows import reduce_together
+from jaxmcts.core.rules import Node, Rule, root_node
 from jaxmcts.core.tree import Tree, root_edges
 from jaxmcts.game import Game
 from jaxmcts.search.growth import grow, starting_tree
 from jaxmcts.shapes import Array, Bool, Float, Int
+from jaxmcts.truncation import truncate_actions
 
 _TINY = float(np.finfo(np.float32).tiny)
 _LEAST = 1e-30
@@ -91,7 +92,7 @@ class CompletedQ:
             ("sum", prior * q),
             ("min", jnp.where(seen, q, jnp.inf)),
             ("max", jnp.where(seen, q, -jnp.inf)),
-            ("min", visits),
+            ("min", visits if node.shown is None else 0 * visits),
         )
         value, low, slope = self.completion(Totals(*totals), node.estimate)
         return (jnp.where(seen, q, value) - low) * slope
@@ -118,7 +119,7 @@ def _halving_schedule(most_considered: int, simulations: int) -> np.ndarray:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class GumbelRule:
+class GumbelRule(Rule):
     """The selection rules of Danihelka et al., 2022."""
 
     transform: QTransform
@@ -174,22 +175,38 @@ class GumbelRule:
         return jnp.where(eligible & node.edges.legal, self.noise + logits, -jnp.inf)
 
     def score(self, node: Node) -> Float[Array, "*lane K"]:
-        logits = self._improved_logits(node)
+        edges, sigma = node.edges, self.transform(node)
 
         def at_root() -> Array:
-            return self._contest(node, logits, self.due(node.visits[..., 0].astype(jnp.int32)))
+            due = self.due(node.visits[..., 0].astype(jnp.int32))
+            return self._contest(node, prior_logits(edges.prior) + sigma, due)
 
         def below_root() -> Array:
-            visits = node.edges.visits.astype(jnp.float32)
-            masked = jnp.where(node.edges.legal, logits, -jnp.inf)
+            visits, possible = edges.visits.astype(jnp.float32), edges.prior > 0
+            masked = jnp.where(possible, sigma, _LOWEST_LOGIT)
             top, count = reduce_together(("max", masked), ("sum", visits))
-            weights = jnp.exp(masked - top)
-            policy = weights / reduce_together(("sum", weights))[0]
+            weights = jnp.maximum(edges.prior, 0) * jnp.exp(masked - top)
+            total, _ = reduce_together(("sum", weights), ("max", weights))
+            policy = weights * (1 / jnp.maximum(total, _TINY))
             if self.resample:
-                policy += (node.edges.prior - policy) * jax.lax.rsqrt(1 + count)
+                policy += (edges.prior - policy) * jax.lax.rsqrt(1 + count)
             return policy - visits / (1 + count)
 
+        if isinstance(node.is_root, bool):
+            return at_root() if node.is_root else below_root()
         return lanes.keep(node.is_root, at_root(), below_root())
+
+    def precedence(self, node: Node) -> Float[Array, "*lane K"]:
+        return node.edges.prior
+
+    def shortlist(self, tree: Tree) -> tuple[Int[Array, "T C"], "GumbelRule"] | None:
+        prior = tree.prior[:, 0]
+        if prior.shape[-1] <= self.most_considered:
+            return None
+        scores = jnp.where(prior >= 0, self.noise + prior_logits(prior), -jnp.inf)
+        edges = truncate_actions(jnp.ones_like(prior, bool), self.most_considered, logits=scores)[0]
+        noise = jnp.take_along_axis(self.noise, edges, 1, mode="clip")
+        return edges, dataclasses.replace(self, noise=noise, earlier_visits=0 * edges)
 
     def decide(self, tree: Tree) -> tuple[Int[Array, "T"], Float[Array, "T K"]]:
         """The edge that won the halving, and the improved policy."""
@@ -262,7 +279,7 @@ def gumbel(
         noise = scale[:, None] * gumbel_noise(keys.noise, legal)
         rule = GumbelRule.start(tree, transform, noise, legal, considered, num_simulations)
         rule = dataclasses.replace(rule, resample=model.extras.is_chance is not None)
-        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations)
+        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations, roots)
         return summarize(tree, game.num_actions, *rule.decide(tree), *growth)
 
     options = (

@@ -9,11 +9,11 @@ from jax.typing import ArrayLike
 
 from jaxmcts.core.batch import Batch, flatten_roots, run_flat
 from jaxmcts.core.checks import check_range, count_option
-from jaxmcts.core.engine import Node
 from jaxmcts.core.leaves import Evaluator
 from jaxmcts.core.model import GameModel
 from jaxmcts.core.noise import Exploration, Keys, RootNoise, noisy_prior, root_mask
 from jaxmcts.core.result import SearchResult, draw_edge, restore, summarize, visit_shares
+from jaxmcts.core.rules import Node, Rule
 from jaxmcts.core.tree import root_edges
 from jaxmcts.game import Game
 from jaxmcts.search.growth import grow, starting_tree
@@ -22,7 +22,7 @@ from jaxmcts.shapes import Array, Float
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class PuctRule:
+class PuctRule(Rule):
     """Scores an edge by `Q + c_puct * prior * sqrt(N) / (1 + n)`."""
 
     c_puct: Float[Array, "T"]
@@ -50,6 +50,9 @@ class PuctRule:
         q_value = jnp.where(visits > 0, total / jnp.maximum(visits, 1), untried)
         prior = noisy_prior(node.edges.prior, self.noise, node.is_root)
         return q_value + self.c_puct[..., None] * jnp.sqrt(node_visits) * prior / (1 + visits)
+
+    def precedence(self, node: Node) -> Float[Array, "*lane K"]:
+        return jnp.where(self.c_puct[..., None] > 0, node.edges.prior, 0)
 
 
 def puct(
@@ -109,7 +112,7 @@ def puct(
         tree = starting_tree(model, roots, num_simulations, capacity)
         noise = exploration.noise(keys.noise, root_mask(model, tree))
         rule = dataclasses.replace(rule, noise=noise)
-        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations, slots)
+        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations, roots, slots)
         edges = root_edges(tree)
         prior = noisy_prior(edges.prior, noise)
         policy = visit_shares(edges.visits, prior)

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pyspiel
 import pytest
 
 from jaxmcts.conformance import check_game
@@ -30,7 +29,7 @@ def play(game, moves):
 
 def open_spiel_games(name, num_games, length, num_actions):
     """Random games as arrays by move and game, with passes left out."""
-    rules, rng = pyspiel.load_game(name), np.random.default_rng(0)
+    rules, rng = pytest.importorskip("pyspiel").load_game(name), np.random.default_rng(0)
     actions = np.zeros((length + 1, num_games), np.int32)
     movers = np.full(actions.shape, -1)
     legal = np.zeros((*actions.shape, num_actions), bool)

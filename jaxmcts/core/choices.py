@@ -1,0 +1,224 @@
+"""Selection by stored choices, for trees that take one leaf at a time.
+
+A node's choice changes only when a simulation passes through it. So a descent just follows
+stored choices, and the nodes that it passed are scored afterwards, many at once, where scoring on
+the way down would wait for each node in turn.
+
+Untried edges are tried in a fixed order. So with many actions, a node is scored on a short row of
+its children and its next untried edge, for as long as they fit.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmcts.core import lanes
+from jaxmcts.core.engine import FREE, ROOT, Pending
+from jaxmcts.core.lanes import Flat, On, add, append, read, write
+from jaxmcts.core.rows import reduce_together
+from jaxmcts.core.rules import Node, Rule, choose, for_selection, node_at, untried_order
+from jaxmcts.core.tree import NO_EDGE, TERMINAL, Tree, edges_to, has
+from jaxmcts.shapes import Array, Bool, Float, Int, UInt
+
+_SHORT = 8
+_MOST_CHILDREN = _SHORT - 2  # Then come the next untried edge, and the sum of the others.
+
+Stale = tuple[Int[Array, "M"], Int[Array, ""]]
+"""Nodes to score again, as `t * N + node`, and their number."""
+
+
+class ShortRows(NamedTuple):
+    """Each node's edges in the order of trying. The last column sums the priors left out."""
+
+    edge: Int[Array, "T N W"]
+    child: Int[Array, "T N W"]
+    prior: Float[Array, "T N W"]
+    children: Int[Array, "T N"]
+    stale: Stale
+
+
+class Choices(NamedTuple):
+    """What each node chooses at its next visit, and what the last descents left to do."""
+
+    edge: Int[Array, "T N"]
+    child: Int[Array, "T N"]
+    """The node that `edge` leads to, or 0."""
+    stale: Stale
+    ends: Int[Array, "T 2"]
+    """The last leaf and its parent."""
+    short: ShortRows | None
+    shortlist: tuple[Int[Array, "T C"], Rule] | None
+    """The only edges that the roots can choose, and the rule for rows of those."""
+
+
+def first_choices(tree: Tree, rule: Rule, fresh: bool, short: bool) -> Choices:
+    """No choice is made yet. `fresh` promises that the trees hold only their roots."""
+    zeros, shape = jnp.zeros_like(tree.visits), (*tree.visits.shape, _SHORT)
+    stale = empty = jnp.zeros(zeros.size + 1, jnp.int32), jnp.int32(0)
+    node = lax.broadcasted_iota("int32", zeros.shape, 1)
+    existing = (node > 0) & (node < tree.size[:, None]) & (not fresh)
+    if not fresh:
+        stale = append(*empty, lax.iota("int32", zeros.size), existing.ravel())
+    rows = ShortRows(
+        jnp.full(shape, -1, jnp.int32),
+        jnp.zeros(shape, jnp.int32),
+        jnp.full(shape, NO_EDGE, jnp.float32),
+        existing.astype(jnp.int32) * _SHORT,
+        empty,
+    )
+    ends = jnp.zeros((len(zeros), 2), jnp.int32)
+    shortlist = jax.eval_shape(rule.shortlist, tree) if short and fresh else None
+    shortlist = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shortlist)
+    return Choices(zeros, zeros, stale, ends, rows if short else None, shortlist)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chooser:
+    """Brings choices up to date with the trees."""
+
+    tree: Any
+    """The trees' `Flat` tables."""
+    rule: Rule
+    seeds: UInt[Array, "T"]
+    chance: bool
+
+    @classmethod
+    def of(cls, tree: Tree, *fields: Any) -> "Chooser":
+        """The chooser for these trees."""
+        return cls(jax.tree.map(Flat.of, tree._replace(state=None, size=None)), *fields)
+
+    def _node(self, t: Array, index: Array, *row: Array, is_root: bool = False) -> Node:
+        """A node with all of its edges, or with a row of them: `edge, child, prior`."""
+        edges = edges_to(self.tree, t, *row[1:]) if row else None
+        node = node_at(self.tree, t, index, edges)
+        node = node._replace(is_root=is_root, shown=row[0] if row else None)
+        return for_selection(node, self.tree, self.seeds, t, index, self.chance)
+
+    def _note_untried(self, choices: Choices) -> Choices:
+        """Finds the next untried edge of each new leaf, and of its parent if rows are short."""
+        nodes, short = choices.ends if choices.short else choices.ends[:, :1], choices.short
+
+        def compute(item: Array) -> Any:
+            t, index = item // nodes.shape[1], read(nodes.ravel(), item)
+            node = self._node(t, index)
+            order = untried_order(read(self.rule, t), node)
+            prior = node.edges.prior
+            top, mass = reduce_together(
+                ("max", order), ("sum", jnp.where(order > -jnp.inf, prior, 0))
+            )
+            edge, prior = reduce_together(
+                ("min", jnp.where(order == top, node.edge_ids, prior.shape[-1] - 1)),
+                ("max", jnp.where(order == top, prior, NO_EDGE)),
+            )
+            prior = jnp.where(top > -jnp.inf, prior, NO_EDGE)
+            rest = jnp.where(prior > 0, jnp.maximum(mass - prior, 0), 0)
+            return t, index, edge[..., 0], prior[..., 0], rest[..., 0]
+
+        def store(tables: Any, row: Any, on: On) -> Any:
+            (t, index, edge, prior, rest), (chosen, rows) = row, tables
+            if short is not None:
+                at = (t, index, jnp.minimum(read(short.children, t, index), _MOST_CHILDREN))
+                edges, priors = write(rows, at, (edge, prior), on)
+                rows = edges, write(priors, (t, index, jnp.full_like(t, _SHORT - 1)), rest, on)
+            return write(chosen, (t, index), edge, on), rows
+
+        tables = choices.edge, short and (short.edge, short.prior)
+        edge, rows = self._in_blocks(nodes.size, compute, store, tables)
+        short = short and short._replace(edge=rows[0], prior=rows[1])
+        return choices._replace(edge=edge, short=short)
+
+    def _in_blocks(self, count: Any, *work: Any, width: int | None = None) -> Any:
+        sizes = dict(row_size=width or self.tree.prior.rows.shape[-1], typical=8 * len(self.seeds))
+        return lanes.in_blocks(count, *work, **sizes)
+
+    def _choice(self, rule: Rule, t: Array, index: Array, node: Node) -> Any:
+        edge, _ = choose(read(rule, t), node, node.edges.legal & (node.edge_ids >= 0))
+        return (t, index), (edge, read(self.tree.child, t, index, edge))
+
+    def _score_roots(self, tables: Any, shortlist: Any) -> Any:
+        shown, rule = shortlist or (None, self.rule)
+
+        def compute(t: Array) -> Any:
+            root, row = jnp.zeros_like(t), ()
+            if shortlist:
+                edge = read(shown, t)
+                at = t[..., None], root[..., None], edge
+                row = edge, *read((self.tree.child, self.tree.prior), *at)
+            return self._choice(rule, t, root, self._node(t, root, *row, is_root=True))
+
+        width = shortlist and shown.shape[-1]
+        return self._in_blocks(len(self.seeds), compute, _store_choice, tables, width=width)
+
+    def _score(self, tables: Any, stale: Stale, short: ShortRows | None = None) -> Any:
+        rows = () if short is None else jax.tree.map(Flat.of, short[:3])
+
+        def compute(item: Array) -> Any:
+            t, index = lanes.locate(read(stale[0], item), self.tree.prior.capacity)
+            return self._choice(self.rule, t, index, self._node(t, index, *read(rows, t, index)))
+
+        return self._in_blocks(stale[1], compute, _store_choice, tables, width=short and _SHORT)
+
+    def refresh(self, choices: Choices) -> Choices:
+        """The choices after the last descents' backup."""
+        choices = self._note_untried(choices)
+        tables = self._score(self._score_roots(choices[:2], choices.shortlist), choices.stale)
+        if choices.short is not None:
+            tables = self._score(tables, choices.short.stale, choices.short)
+        return choices._replace(edge=tables[0], child=tables[1])
+
+
+def _store_choice(tables: Any, row: Any, on: On) -> Any:
+    return write(tables, *row, on)
+
+
+def follow(
+    tree: Tree, choices: Choices, wanted: Bool[Array, "T"], max_depth: int | None
+) -> tuple[Choices, Pending]:
+    """A leaf for each wanted tree, as `engine.select` would find it."""
+    edge, child, short = choices.edge, choices.child, choices.short
+
+    def descend(carry: Any, t: Array, _: On) -> Any:
+        lists, slots, ends, links = carry
+        zero, asked = jnp.zeros_like(t), read(wanted, t)
+        grown = asked & (read(tree.visits, t, zero) > 0)
+
+        def going(lane: Any) -> Array:
+            _, below, depth = lane
+            enter = (below > 0) & ~has(read(tree.flags, t, below), TERMINAL)
+            return enter if max_depth is None else enter & (depth < max_depth)
+
+        def step(lists: Any, lane: Any, on: On) -> Any:
+            _, node, depth = lane
+            below, name = read(child, t, node), t * tree.capacity + node
+            owners = [True]
+            if short is not None:
+                children = read(links[0], t, node) + (below == 0).astype(jnp.int32)
+                owners = [children > _MOST_CHILDREN, children <= _MOST_CHILDREN]
+            lists = [append(*x, name, on & own) for x, own in zip(lists, owners)]
+            return lists, (node, below, depth + 1)
+
+        def link(links: Any, on: On) -> Any:
+            children = add(links[0], (t, parent), 1, on)
+            column = jnp.clip(read(children, t, parent) - 1, 0, _MOST_CHILDREN)
+            return children, write(links[1], (t, parent, column), leaf, on)
+
+        start = zero, jnp.where(grown, read(child, t, zero), 0), zero + 1
+        lists, (parent, known, _) = lanes.repeat(going, step, lists, start)
+        new = grown & (known == 0)
+        leaf = jnp.where(new, read(tree.size, t), known)
+        slot = jnp.where(grown, parent, jnp.where(asked, ROOT, FREE)), read(edge, t, parent), known
+        slots, ends = (
+            write(slots, (t, zero), slot),
+            write(ends, (t,), jnp.concatenate([leaf[..., None], parent[..., None]], -1)),
+        )
+        return lists, slots, ends, links and lanes.when(new, link, links)
+
+    lists = [(x.stale[0], jnp.int32(0)) for x in (choices, short) if x is not None]
+    slots = (jnp.zeros_like(choices.ends[:, :1]),) * 3
+    start = lists, slots, choices.ends, short and (short.children, short.child)
+    lists, slots, ends, links = lanes.for_each(0, len(wanted), descend, start, width=len(wanted))
+    short = short and short._replace(children=links[0], child=links[1], stale=lists[1])
+    return choices._replace(stale=lists[0], ends=ends, short=short), Pending(*slots, None)

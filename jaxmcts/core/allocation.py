@@ -15,7 +15,7 @@ from jaxmcts.core import lanes
 from jaxmcts.core.lanes import keep, read
 from jaxmcts.core.noise import RootNoise, noisy_prior
 from jaxmcts.core.posterior import Posterior
-from jaxmcts.core.rows import own_value, reduce_together
+from jaxmcts.core.rows import own_value, reduce_one, reduce_together
 from jaxmcts.core.tree import CHANCE, PROVEN, TERMINAL, Tree, has, of_children
 from jaxmcts.shapes import Array, Bool, Float, Int
 
@@ -102,8 +102,7 @@ class Summary(NamedTuple):
 
 
 def _shares_of(weights: Float[Array, "*lane K"]) -> Float[Array, "*lane K"]:
-    total, _ = reduce_together(("sum", weights), ("max", weights))
-    return weights / jnp.maximum(total, _LEAST)
+    return weights / jnp.maximum(reduce_one("sum", weights), _LEAST)
 
 
 @jax.tree_util.register_dataclass
@@ -204,7 +203,7 @@ class Allocation:
         """Weighs a node's tried edges by the posterior, and averages in its own evaluation."""
         edges, adaptive = self._children(tree, gain, *at), rounds.count > 1
         prior = jnp.where(edges.tried, edges.prior, 0)
-        below, _ = reduce_together(("sum", edges.visits), ("max", edges.visits))
+        below = reduce_one("sum", edges.visits)
         unit, spent = self._unit(at[0], edges.q, edges.tried), jnp.maximum(below, 1)
         first_weight, proven = jnp.ones_like(below), None
         if adaptive:

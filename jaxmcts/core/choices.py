@@ -23,6 +23,7 @@ from jaxmcts.core.rules import Node, Rule, choose, for_selection, node_at, untri
 from jaxmcts.core.tree import NO_EDGE, TERMINAL, Tree, edges_to, has
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 
+_WIDE = 16  # From this many edges, short rows save a CPU more than their upkeep costs.
 _SHORT = 8
 _MOST_CHILDREN = _SHORT - 2  # Then come the next untried edge, and the sum of the others.
 
@@ -54,8 +55,9 @@ class Choices(NamedTuple):
     """The only edges that the roots can choose, and the rule for rows of those."""
 
 
-def first_choices(tree: Tree, rule: Rule, fresh: bool, short: bool) -> Choices:
+def first_choices(tree: Tree, rule: Rule, fresh: bool) -> Choices:
     """No choice is made yet. `fresh` promises that the trees hold only their roots."""
+    short = tree.prior.shape[-1] >= _WIDE and jax.default_backend() == "cpu"
     zeros, shape = jnp.zeros_like(tree.visits), (*tree.visits.shape, _SHORT)
     stale = empty = jnp.zeros(zeros.size + 1, jnp.int32), jnp.int32(0)
     node = lax.broadcasted_iota("int32", zeros.shape, 1)
@@ -122,7 +124,10 @@ class Chooser:
             if short is not None:
                 at = (t, index, jnp.minimum(read(short.children, t, index), _MOST_CHILDREN))
                 edges, priors = write(rows, at, (edge, prior), on)
-                rows = edges, write(priors, (t, index, jnp.full_like(t, _SHORT - 1)), rest, on)
+                rows = (
+                    edges,
+                    write(priors, (t, index, jnp.full_like(t, _SHORT - 1)), rest, on),
+                )
             return write(chosen, (t, index), edge, on), rows
 
         tables = choices.edge, short and (short.edge, short.prior)

@@ -20,7 +20,8 @@ _LARGEST_ARRAY = 2048
 _PASS_TABLES = frozenset("dynamic_update_slice jit pvary reshape scan while".split())
 _COMPUTE = frozenset(
     """abs add and bitcast_convert_type broadcast_in_dim clamp concatenate convert_element_type div
-    dynamic_slice eq exp floor gather ge gt iota le log lt max min mul ne neg not or reduce
+    dynamic_slice eq exp floor gather ge gt iota le log lt max min mul ne neg not or
+    population_count reduce
     reduce_and reduce_max reduce_min reduce_or reduce_sum rem rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign slice sqrt squeeze stop_gradient sub
     transpose xor

@@ -254,18 +254,22 @@ def for_each_true(
         edge = flat(lax.broadcasted_iota(np.int32, mask.shape, 1))
         return step(carry, jax.tree.map(flat, lane), edge, mask.ravel())
 
-    def note(found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        k, count, edges = found
-        return k + 1, count + read(mask, k).astype(jnp.int32), write(edges, (count,), k)
+    def for_word(carry: Carry, word: Array) -> Carry:
+        first = jnp.minimum(word * size, width - size)  # The last word may overlap the one before.
+        flags = lax.dynamic_slice(mask, [first], [size], allow_negative_indices=False)
+        bits = (flags.astype(jnp.uint32) << lax.iota(np.uint32, size)).sum(dtype=jnp.uint32)
 
-    def visit(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
-        k = read(edges, state[0])
-        picked = jax.tree.map(lambda x: read(x, k) if x.ndim else x, lane)
-        return state[0] + 1, step(state[1], picked, k, True)
+        def visit(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+            bits, carry = state
+            k = word * size + lax.population_count(~bits & (bits - 1)).astype(jnp.int32)
+            picked = jax.tree.map(lambda x: read(x, k) if x.ndim else x, lane)
+            return bits & (bits - 1), step(carry, picked, k, True)
 
-    zero = jnp.int32(0)
-    _, count, edges = loop(lambda f: f[0] < width, note, (zero, zero, zero.repeat(width)), mask)
-    return loop(lambda state: state[0] < count, visit, (zero, carry))[1]
+        bits >>= (word * size - first).astype(jnp.uint32)
+        return loop(lambda state: state[0] > 0, visit, (bits, carry))[1]
+
+    size = min(width, 32)
+    return _count(0, -(-width // size), for_word, vary(carry, mask))
 
 
 def claim(counts: Int[Array, "G"], group: Int[Array, "*lane"], on: On) -> tuple[Array, Array]:

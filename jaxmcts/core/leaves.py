@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmcts.core.rows import reduce_one
 from jaxmcts.core.tree import NO_EDGE, NON_FINITE
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 
@@ -59,7 +60,7 @@ def masked_prior(logits: Float[Array, "L K"], mask: Bool[Array, "L K"]) -> Float
     NaN counts as -inf, and equal infinities share alike.
     """
     logits = jnp.where(mask & (logits > -_LARGEST), jnp.minimum(logits, _LARGEST), -_LARGEST)
-    weights = jnp.where(mask, jnp.exp(logits - logits.max(-1, keepdims=True)), 0)
+    weights = jnp.where(mask, jnp.exp(logits - reduce_one("max", logits)), 0)
     return jnp.where(mask, weights / jnp.maximum(weights.sum(-1, keepdims=True), 1), NO_EDGE)
 
 

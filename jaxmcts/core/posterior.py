@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from jaxmcts.core.rows import reduce_together
+from jaxmcts.core.rows import reduce_one, reduce_together
 from jaxmcts.core.transforms import loop
 from jaxmcts.shapes import Array, Float
 
@@ -21,7 +21,7 @@ _LEAST = 1e-20  # Priors below this would overflow the derivative.
 
 def _gaps(prior: Array, q: Array, lam: Array) -> Float[Array, "K"]:
     """How far each return is below the best, in units of `lam`."""
-    (top,) = reduce_together(("max", jnp.where(prior > _LEAST, q, -jnp.inf)))
+    top = reduce_one("max", jnp.where(prior > _LEAST, q, -jnp.inf))
     return jnp.where(prior > _LEAST, jnp.minimum((top - q) / jnp.maximum(lam, _LEAST), 1e30), 1e30)
 
 
@@ -45,7 +45,7 @@ def regularized_posterior(
     def going(carry: tuple[Array, Array, Array]) -> Array:
         return (carry[1] > _NEWTON_TOLERANCE) & (carry[2] < _NEWTON_STEPS)
 
-    (start,) = reduce_together(("max", prior - gaps))
+    start = reduce_one("max", prior - gaps)
     return prior / (loop(going, improve, (start, jnp.float32(1), jnp.int32(0)))[0] + gaps)
 
 

@@ -80,6 +80,8 @@ class Work(NamedTuple):
     seen: Seen | None
     pours: Queue
     """This round's nodes that pour, and their amounts."""
+    last_child: Int[Array, "M"]
+    """The last node that each pour made."""
     level_start: Int[Array, "M"]
     """At the last of each run of pours that do not depend on each other, the run's start."""
     calls: Int[Array, ""]
@@ -151,7 +153,9 @@ class Recursion:
             )
 
         lane = (t, parent, shares, action_id, known)
-        return lanes.for_each_true(shares > 0, give, work, lane)
+        work = lanes.for_each_true(shares > 0, give, work, lane)
+        last = read(work.tree.size, t) - 1
+        return work._replace(last_child=write(work.last_child, (place,), last, on))
 
     def _pour_level(self, work: Work, rounds: Rounds) -> Work:
         start, stop = work.pours.head, work.pours.tail
@@ -247,6 +251,18 @@ class Recursion:
     def _update(self, work: Work, place: Array, on: On, rounds: Rounds) -> Work:
         """Recomputes the value of a node that poured, from its children's."""
         at = self._locate(read(work.pours.items[0], place))
+        if rounds.count > 1 or place.ndim:
+            return self._combine(work, at, on, rounds)
+        # Most nodes have one child, whose return needs no weighing. A CPU can skip that work.
+        child = read(work.last_child, place)
+        below = read(work.tree.visits, at[0], child)
+        alone = (below == read(work.pours.items[1], place)) & (at[1] > 0)
+        mean, first = read(work.gain, at[0], child), read(work.first_value, *at)
+        value = mean + (first - mean) / (below + 1).astype(jnp.float32)
+        work = lanes.when(alone, lambda work, on: _set_value(work, at, value, on), work)
+        return lanes.when(~alone, lambda work, on: self._combine(work, at, on, rounds), work)
+
+    def _combine(self, work: Work, at: tuple[Array, Array], on: On, rounds: Rounds) -> Work:
         node = self.allocation.combine(
             work.tree, work.gain, read(work.first_value, *at), at, rounds
         )
@@ -297,6 +313,7 @@ class Recursion:
             unique=Queue(ids, zero, zero),
             seen=seen,
             pours=Queue((ids, ids), zero, zero),
+            last_child=ids,
             level_start=ids,
             calls=zero,
             rows=zero,

@@ -42,6 +42,11 @@ def reduce_together(*requests: tuple[str, Float[Array, "... K"]]) -> list[Float[
     ]
 
 
+def reduce_one(name: str, array: Float[Array, "... K"]) -> Float[Array, "... 1"]:
+    """One such reduction, done twice over so that it is a joint one."""
+    return lax.max(*reduce_together((name, array), (name, array)))
+
+
 def best(
     scores: Float[Array, "... K"], places: Int[Array, "... K"] | None = None
 ) -> tuple[Int[Array, "..."], Float[Array, "..."]]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcts.core.lanes import keep, read
-from jaxmcts.core.rows import best, mix_bits, reduce_together, unit_interval
+from jaxmcts.core.rows import best, mix_bits, reduce_one, unit_interval
 from jaxmcts.core.tree import CHANCE, Edges, Tree, edges_of, has
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 
@@ -102,7 +102,7 @@ def choose(
     if node.shown is None and node.is_root is not True:
         # A score may round small priors away, so the order of untried edges is kept apart.
         order = untried_order(rule, node)
-        is_next = order == reduce_together(("max", order))[0]
+        is_next = order == reduce_one("max", order)
         is_open &= (edges.child > 0) | is_next | jnp.asarray(node.is_root)[..., None]
     taken = edges.visits.astype(jnp.float32) + (node.pending[1] if node.pending else 0)
     scores = _or_by_chance(rule.score(node), node, taken)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -18,8 +17,6 @@ Expand = Callable[
     [Any, Int[Array, "L"], Key[Array, "L"], Int[Array, "L"]], tuple[Arrival, Evaluation]
 ]
 """`(parent state, action, key, calls so far) ->` the new nodes. Action -1 asks for the parent."""
-
-_WIDE = 16  # From this many edges a node, short rows save a CPU more than their upkeep costs.
 
 
 def simulate(
@@ -44,8 +41,7 @@ def simulate(
     target = jnp.where(over, 0, tree.visits[:, 0] + num_simulations)
     seeds, choices = engine.seeds_of(keys), None
     if slots == 1 and loop_fn is lax.fori_loop:
-        short = tree.prior.shape[-1] >= _WIDE and jax.default_backend() == "cpu"
-        choices = first_choices(tree, rule, fresh, short)
+        choices = first_choices(tree, rule, fresh)
 
     roots_known = 1 - tree.visits[:, 0].max()  # The calls until new roots have been evaluated.
 

@@ -17,7 +17,7 @@ from jaxmcts.core.leaves import Evaluator, masked_prior
 from jaxmcts.core.model import GameModel
 from jaxmcts.core.noise import Keys, gumbel_noise, root_mask
 from jaxmcts.core.result import SearchResult, restore, summarize
-from jaxmcts.core.rows import reduce_together
+from jaxmcts.core.rows import reduce_one, reduce_together
 from jaxmcts.core.rules import Node, Rule, root_node
 from jaxmcts.core.tree import Tree, root_edges
 from jaxmcts.game import Game
@@ -186,8 +186,7 @@ class GumbelRule(Rule):
             masked = jnp.where(possible, sigma, _LOWEST_LOGIT)
             top, count = reduce_together(("max", masked), ("sum", visits))
             weights = jnp.maximum(edges.prior, 0) * jnp.exp(masked - top)
-            total, _ = reduce_together(("sum", weights), ("max", weights))
-            policy = weights * (1 / jnp.maximum(total, _TINY))
+            policy = weights * (1 / jnp.maximum(reduce_one("sum", weights), _TINY))
             if self.resample:
                 policy += (edges.prior - policy) * jax.lax.rsqrt(1 + count)
             return policy - visits / (1 + count)
@@ -201,7 +200,7 @@ class GumbelRule(Rule):
 
     def shortlist(self, tree: Tree) -> tuple[Int[Array, "T C"], "GumbelRule"] | None:
         prior = tree.prior[:, 0]
-        if prior.shape[-1] <= self.most_considered:
+        if prior.shape[-1] <= 2 * self.most_considered:
             return None
         scores = jnp.where(prior >= 0, self.noise + prior_logits(prior), -jnp.inf)
         edges = truncate_actions(jnp.ones_like(prior, bool), self.most_considered, logits=scores)[0]

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcts.games._bits import bit_masks
-from jaxmcts.games._chess_moves import PAWN, legal_targets
+from jaxmcts.games import _pgx_chess, _pgx_go
+from jaxmcts.games._chess_moves import legal_targets
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 
-_DETERMINISTIC = "animal_shogi connect_four gardner_chess go hex othello shogi tic_tac_toe".split()
+_DETERMINISTIC = "animal_shogi connect_four gardner_chess hex othello shogi tic_tac_toe".split()
 _SEAT = {"othello": "_x.turn"} | dict.fromkeys(
     ("animal_shogi", "backgammon", "gardner_chess"), "_turn"
 )
@@ -167,15 +167,8 @@ class _Chess(PgxGame):
         ).ravel()
 
     def legal_actions(self, state: PgxState) -> Bool[Array, "4672"]:
-        """73 planes for each square, of which the first nine are underpromotions."""
-        from pgx._src.games.chess import FROM_PLANE
-
-        masks = bit_masks(np.asarray(FROM_PLANE), 2)
-        pawn = -(state.fields._x.board == PAWN).astype(jnp.uint32)
-        fits = pawn[:, None] | -(np.arange(73) >= 9).astype(np.uint32)[None]
-        low, high = state.legal[:64, None], state.legal[64:, None]
-        mask = fits & (low & masks[0] | high & masks[1]) != 0
-        return jax.lax.optimization_barrier(mask).ravel()  # A flat loop would divide by 73.
+        """Pgx's mask."""
+        return _pgx_chess.action_mask(state.fields._x.board, state.legal)
 
     def step(self, state: PgxState, action: Int[Array, ""]) -> PgxState:
         """Pgx's step, apart from how the next legal moves are found."""
@@ -198,29 +191,32 @@ class _Chess(PgxGame):
         return self._store(full, legal)
 
     def observe(self, state: PgxState) -> Float[Array, "8 8 119"]:
-        """Pgx's planes, written once in their final order instead of stacked and transposed."""
-        from pgx._src.games.chess import MAX_TERMINATION_STEPS
+        """Pgx's planes."""
+        return _pgx_chess.observation(state.fields._x)
 
-        x = state.fields._x
-        low, high = jnp.asarray(x.hash_history).T
-        repeats = jnp.sum((low[:8, None] == low[None]) & (high[:8, None] == high[None]), 1) > 1
-        repeats &= low[:8] | high[:8] != 0
-        steps = jnp.float32(x.step_count) / MAX_TERMINATION_STEPS
-        clock = jnp.float32(x.halfmove_count) / 100
-        parts = ~repeats, repeats, x.color, steps, x.castling_rights, clock
-        values = jnp.concatenate([jnp.ravel(jnp.float32(part)) for part in parts])
-        # Planes that hold one number. Ending on a reduction stops XLA redoing this for each square.
-        places = np.r_[12:112:14, 13:112:14, 112:119][:, None] == np.arange(119)
-        planes = jnp.max(jnp.where(places, values[:, None], 0), 0)
 
-        # A square's last eight pieces fit in a word, four bits each.
-        ages = np.arange(0, 32, 4, dtype=np.uint32)
-        pieces = jnp.sum(jnp.uint32(x.board_history + 6) << ages[:, None], 0, jnp.uint32)
-        # Each age has a plane for each piece, then two that code 15 leaves to `planes`.
-        shifts = np.pad(np.repeat(ages, 14), (0, 7))
-        codes = np.array([*range(7, 13), *range(5, -1, -1), 15, 15] * 8 + [15] * 7, np.uint32)
-        found = jnp.rot90(pieces.reshape(8, 8))[..., None] >> shifts[None, None] & 15
-        return jnp.where(found == codes[None, None], jnp.float32(1), planes[None, None])
+@dataclasses.dataclass(frozen=True)
+class _Go(PgxGame):
+    """pgx's Go, with a step whose cost grows with the board's area instead of its square."""
+
+    def __repr__(self) -> str:
+        return repr(PgxGame(self.env))  # Run folders know the game by this text.
+
+    def step(self, state: PgxState, action: Int[Array, ""]) -> PgxState:
+        """Pgx's step, apart from how liberties are found."""
+        full, rules = self._load(state), self.env._game
+        with _lenient():
+            x = _pgx_go.play(full._x, jnp.int32(action), rules.size)
+            over = rules.is_terminal(x)
+            full = full.replace(
+                _x=x,
+                _step_count=full._step_count + 1,
+                current_player=x.color,
+                legal_action_mask=_pgx_go.legal_actions(x, rules.size),
+                terminated=over,
+                rewards=_pgx_go.rewards(rules, x, over),
+            )
+        return self._store(full)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -295,19 +291,26 @@ class _Backgammon(_ChanceGame):
         return jnp.float32(np.where(self._ROLLS[:, 0] == self._ROLLS[:, 1], 1, 2) / 36)
 
     def _act(self, state: Any, action: Int[Array, ""]) -> Any:
-        after = self._advance(state, action, jax.random.key(0))
-        same_turn = after.current_player == state.current_player  # Else `_draw` rolls afresh.
-        return after.replace(legal_action_mask=after.legal_action_mask & same_turn)
+        return self._advance(state, action, jax.random.key(0))
 
     def _draw(self, state: Any, outcome: Int[Array, ""]) -> Any:
-        from pgx.backgammon import _legal_action_mask, _set_playable_dice
+        from pgx.backgammon import _set_playable_dice
 
         dice = jnp.asarray(self._ROLLS)[outcome]
-        return state.replace(
-            _dice=dice,
-            _playable_dice=_set_playable_dice(dice),
-            legal_action_mask=_legal_action_mask(state._board, dice),
-        )
+        return state.replace(_dice=dice, _playable_dice=_set_playable_dice(dice))
+
+    def step(self, state: PgxState, action: Int[Array, ""]) -> PgxState:
+        """An action or a roll. One mask replaces the three that pgx's halves would compute."""
+        from pgx.backgammon import _is_action_legal
+
+        after, ids = super().step(state, action).fields, np.arange(26 * 6, dtype=np.int32)
+        board, dice = jax.lax.optimization_barrier((after._board, after._playable_dice))
+        with _lenient():
+            moves = jax.vmap(_is_action_legal, (None, 0))(board, ids)
+        moves &= jnp.tile(jnp.any(dice[:, None] == ids[None, :6], 0), 26)
+        mask = jnp.where(moves.any(), moves, ids < 6)  # The first six ids pass.
+        same_turn = after.current_player == state.fields.current_player  # Else a roll comes next.
+        return PgxState(after, _pack(mask & same_turn & ~after.terminated))
 
 
 def from_pgx(env: Any) -> PgxGame:
@@ -324,7 +327,7 @@ def from_pgx(env: Any) -> PgxGame:
         raise TypeError(f'expected a pgx environment, such as pgx.make("chess"), got {env!r}')
     name = "go" if env.id.startswith("go_") else env.id
     adapters: dict[str, type[PgxGame]] = dict.fromkeys(_DETERMINISTIC, PgxGame)
-    adapters |= {"chess": _Chess, "2048": _Play2048, "backgammon": _Backgammon}
+    adapters |= {"chess": _Chess, "go": _Go, "2048": _Play2048, "backgammon": _Backgammon}
     if name in _HIDDEN:
         raise ValueError(f"cannot search pgx's {env.id}: a search would see its hidden information")
     if name not in adapters:

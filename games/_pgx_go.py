@@ -80,7 +80,7 @@ def legal_actions(x: Any, size: int) -> Bool[Array, "size*size+1"]:
 
 
 def rewards(rules: Any, x: Any, over: Bool[Array, ""]) -> Float[Array, "2"]:
-    """Pgx's rewards. Unlike `lax.cond`, a loop skips the scoring under `vmap` while no game ends."""
+    """Pgx's rewards. Under `vmap`, a loop can skip the scoring where `lax.cond` cannot."""
 
     def score(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         # Reading the carry keeps XLA from moving the work out of the loop.

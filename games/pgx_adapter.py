@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcts.games import _pgx_chess, _pgx_go
+from jaxmcts.games import _pgx_chess, _pgx_go, _pgx_text
 from jaxmcts.games._chess_moves import legal_targets
+from jaxmcts.games._text import square_name
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 
 _DETERMINISTIC = "animal_shogi connect_four gardner_chess hex othello shogi tic_tac_toe".split()
@@ -38,6 +39,10 @@ def _lenient() -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
     ):
         yield
+
+
+def _family(env: Any) -> str:
+    return "go" if env.id.startswith("go_") else env.id
 
 
 def _pack(mask: Bool[Array, "A"]) -> UInt[Array, "W"]:
@@ -155,6 +160,11 @@ class PgxGame:
         with _lenient():
             return self.env.observe(self._load(state)).astype(jnp.float32)
 
+    def render(self, state: PgxState) -> str:
+        """The board, with X or capitals for player 0."""
+        state = jax.device_get(state)
+        return _pgx_text.render(_family(self.env), state.fields, waiting=not state.legal.any())
+
 
 @dataclasses.dataclass(frozen=True)
 class _Chess(PgxGame):
@@ -253,6 +263,10 @@ class _Play2048(_ChanceGame):
         empty = (state.fields._board == 0).astype(jnp.float32)
         return jnp.outer(empty / jnp.maximum(empty.sum(), 1), jnp.float32([0.9, 0.1])).ravel()
 
+    def format_outcome(self, outcome: int) -> str:
+        """The tile and its cell, such as `4 at c2`."""
+        return f"{2 << outcome % 2} at {square_name(*divmod(outcome // 2, 4))}"
+
     def _act(self, state: Any, action: Int[Array, ""]) -> Any:
         from pgx.play2048 import _slide_and_merge
 
@@ -290,6 +304,10 @@ class _Backgammon(_ChanceGame):
         """Two fair dice."""
         return jnp.float32(np.where(self._ROLLS[:, 0] == self._ROLLS[:, 1], 1, 2) / 36)
 
+    def format_outcome(self, outcome: int) -> str:
+        """The roll, such as `dice 3-5`."""
+        return "dice {}-{}".format(*self._ROLLS[outcome] + 1)
+
     def _act(self, state: Any, action: Int[Array, ""]) -> Any:
         return self._advance(state, action, jax.random.key(0))
 
@@ -325,7 +343,7 @@ def from_pgx(env: Any) -> PgxGame:
     """
     if isinstance(env, type) or not all(hasattr(env, name) for name in ("id", "init", "_step")):
         raise TypeError(f'expected a pgx environment, such as pgx.make("chess"), got {env!r}')
-    name = "go" if env.id.startswith("go_") else env.id
+    name = _family(env)
     adapters: dict[str, type[PgxGame]] = dict.fromkeys(_DETERMINISTIC, PgxGame)
     adapters |= {"chess": _Chess, "go": _Go, "2048": _Play2048, "backgammon": _Backgammon}
     if name in _HIDDEN:

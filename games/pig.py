@@ -112,6 +112,10 @@ class Pig:
         """`roll` or `hold`."""
         return name_of(action, ["roll", "hold"])
 
+    def format_outcome(self, outcome: int) -> str:
+        """The face, such as `die 4`."""
+        return f"die {outcome + 1}"
+
     def parse_moves(self, text: str) -> list[int]:
         """Reads rolls with their faces, and holds, as in `r4 r6 h`; a face is an outcome."""
         names = {"r": ROLL, "roll": ROLL, "h": HOLD, "hold": HOLD}

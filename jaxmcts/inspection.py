@@ -33,9 +33,8 @@ def principal_variation(result: SearchResult, max_length: int = 32) -> Int[Array
     def follow(node: Array, _: None) -> tuple[Array, Array]:
         edges = edges_of(tree, t, node)
         flags = read(tree.flags, t, node)
-        by_return = has(flags | tree.flags[:, 0] & BY_PRIOR, PROVEN | BY_PRIOR) & ~has(
-            flags, CHANCE
-        )
+        flags |= tree.flags[:, 0] & BY_PRIOR
+        by_return = has(flags, PROVEN | BY_PRIOR) & ~has(flags, CHANCE)
         visits = jnp.where(by_return[:, None], jnp.minimum(edges.visits, 1), edges.visits)
         most = visits.max(-1, keepdims=True)
         edge = jnp.argmax(jnp.where(visits == most, edges.q_value, -jnp.inf), -1).astype("int32")

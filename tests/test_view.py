@@ -68,8 +68,11 @@ def test_one_tree_of_a_batch_with_chance():
     data = data_of(jaxmcts.view_tree(game, result, index=(1, 0)))
     assert data["value"][0] == pytest.approx(float(result.value[1, 0]), abs=1e-4)
     faces = [node for node, parent in enumerate(data["parent"]) if parent == 1]
-    assert sorted(data["move"][node] for node in faces) == [f"outcome {k}" for k in range(6)]
+    assert sorted(data["move"][node] for node in faces) == [f"die {k}" for k in range(1, 7)]
     assert {data["prior"][node] for node in faces} == {0.1667}
+    unnamed = type("Unnamed", (Pig,), {"format_outcome": None})()
+    data = data_of(jaxmcts.view_tree(unnamed, result, index=(1, 0)))
+    assert sorted(data["move"][node] for node in faces) == [f"outcome {k}" for k in range(6)]
     for index in (0, (0, 2)):
         with pytest.raises(ValueError, match=r"no tree in a batch of shape \(2, 2\)"):
             jaxmcts.view_tree(game, result, index=index)

@@ -33,6 +33,12 @@ def board_text(game: Game, state: State) -> str:
     return "\n".join(f"{name} {x}".strip() for name, x in named)
 
 
+def outcome_text(game: Game, outcome: int) -> str:
+    """`game.format_outcome`'s name for a chance outcome. Without it, the outcome's number."""
+    name = getattr(game, "format_outcome", None) or "outcome {}".format
+    return str(name(outcome))
+
+
 def one_tree(result: SearchResult, index: tuple[int, ...]) -> SearchResult:
     """The result for one tree. After `belief_search`, the last number of `index` is the world."""
     root = index[: np.ndim(result.action)]
@@ -91,13 +97,14 @@ def _columns(game: Game, result: SearchResult) -> dict[str, Any]:
             [(name(node, action), p) for action, p in zip(*rows) if p >= 0]
             for node, rows in enumerate(zip(best_ids.tolist(), _rounded(best_priors)))
         ],
-        "names": [f"outcome {a}" if chance else str(format_move(a)) for chance, a in names],
+        "names": [outcome_text(game, a) if chance else str(format_move(a)) for chance, a in names],
         "policy": {
             int(node): round(float(result.policy[tree.action[node]]), 4)
             for node in np.flatnonzero(tree.parent == 0)
             if not tree.flags[0] & CHANCE
         },
         "line": nodes_along(tree, line),
+        "hidden": extras(game).view is not None,
     }
 
 
@@ -118,7 +125,8 @@ def view_tree(
     """Makes an HTML page of one tree, with boards, visits, priors, values and the expected line.
 
     The page needs no network. It opens on the principal variation, and a click unfolds a node.
-    Boards and moves come from the game's `render` and `format_move`. Call this outside `jit`.
+    Its text comes from the game's `render`, `format_move` and `format_outcome`. Call this outside
+    `jit`.
 
     Args:
         game: The game that was searched.

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -7,9 +8,12 @@ import numpy as np
 import pgx
 import pytest
 from pgx.experimental.chess import from_fen
+from pgx.experimental.shogi import from_sfen
+from pgx.go import Go
 
 from jaxmcts.conformance import check_game
 from jaxmcts.games import from_pgx
+from jaxmcts.games.pgx_adapter import PgxState
 
 
 def draw(rng, weights):
@@ -45,7 +49,13 @@ def test_plays_as_pgx_does_with_players_by_seat(name):
     )
     first, playing = np.asarray(theirs.current_player), np.ones(len(keys), bool)
     assert set(first) == {0, 1}
-    for _ in range(160):
+    for time in range(160):
+        if time == 1 and name != "chess":
+            _, *rows, caption = game.render(jax.tree.map(lambda x: x[0], ours)).splitlines()
+            cells = np.array([row.split()[1:] for row in rows])
+            planes = np.stack([cells == "O", cells == "X"], -1)
+            np.testing.assert_array_equal(planes, theirs.observation[0])
+            assert caption == "O to play"
         assert_agree(facts(ours), theirs, first, playing)
         playing &= ~np.asarray(theirs.terminated)
         if not playing.any():
@@ -62,10 +72,30 @@ def test_player_zero_starts_and_the_state_keeps_its_shape(name):
     game = from_pgx(pgx.make(name))
     states = jax.jit(jax.vmap(game.init))(jax.random.split(jax.random.key(0), 16))
     assert not np.any(states.fields.current_player)
+    assert game.render(jax.tree.map(lambda x: np.asarray(x)[0], states)).endswith(" to play")
     after = jax.eval_shape(jax.vmap(game.step), states, jnp.zeros(16, jnp.int32))
     assert jax.tree.all(
         jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), states, after)
     )
+
+
+def test_go_keeps_every_field_as_pgxs_own_step_does():
+    env, rng = Go(size=4, komi=0.5), np.random.default_rng(0)
+    game = from_pgx(env)
+    assert repr(game) == f"PgxGame(env={env!r})"  # Stored in run folders.
+    step, convert = jax.jit(jax.vmap(game.step)), jax.jit(jax.vmap(game.from_state))
+    their_step = jax.jit(jax.vmap(env.step))
+    theirs = jax.jit(jax.vmap(env.init))(jax.random.split(jax.random.key(0), 64))
+    ours, kos = convert(theirs), 0
+    while (playing := ~np.asarray(theirs.terminated)).any():
+        action = draw(rng, np.asarray(theirs.legal_action_mask) * np.r_[np.ones(16), 0.2])
+        ours, theirs = step(ours, action), their_step(theirs, action)
+        for a, b in zip(
+            *map(jax.tree.leaves, jax.device_get((ours, convert(theirs)))), strict=True
+        ):
+            np.testing.assert_array_equal(a[playing], b[playing], strict=True)
+        kos += np.sum(np.asarray(theirs._x.ko)[playing] >= 0)
+    assert kos > 0 and np.any(theirs._x.is_psk) and np.any(theirs._x.consecutive_pass_count == 2)
 
 
 CHESS_POSITIONS = [
@@ -73,6 +103,25 @@ CHESS_POSITIONS = [
     "8/2p5/3p4/KP5r/1R3p1k/8/4P1P1/8 w - - 0 1",  # En passant that uncovers the king.
     "r3k2r/Pppp1ppp/1b3nbN/nP6/BBP1P3/q4N2/Pp1P2PP/R2Q1RK1 w kq - 0 1",  # Promotions, checks.
 ]
+
+
+def as_fen(lines):
+    ranks = "/".join(line.replace(" ", "") for line in lines)
+    return re.sub(r"\.+", lambda gap: str(len(gap[0])), ranks)
+
+
+@pytest.mark.parametrize(("side", "name"), [("w", "white"), ("b", "black")])
+def test_chess_and_shogi_are_drawn_from_the_first_players_side(side, name):
+    def draw_board(name, state):
+        fields = state.replace(current_player=state._x.color)
+        return from_pgx(pgx.make(name)).render(PgxState(fields, np.ones(1))).splitlines()
+
+    board = CHESS_POSITIONS[1].split()[0]
+    _, *ranks, caption = draw_board("chess", from_fen(f"{board} {side} - - 0 1"))
+    assert (as_fen(rank[1:] for rank in ranks), caption) == (board, f"{name} to play")
+    board = "l3k4/2+P6/9/4s4/9/9/7+r1/9/4K3N"
+    *ranks, hand, caption = draw_board("shogi", from_sfen(f"{board} {side} 2Pb 1"))
+    assert (as_fen(ranks), hand, caption) == (board, "in hand: PPb", f"{name} to play")
 
 
 def test_chess_move_counts_match_the_published_perft_figures():
@@ -110,6 +159,13 @@ def test_a_chess_state_is_small_and_converts_back():
     np.testing.assert_array_equal(back.legal_action_mask, theirs.legal_action_mask)
 
 
+def assert_shows_outcome(lines, outcome):
+    if tile := re.fullmatch(r"([24]) at ([a-d])([1-4])", outcome):
+        assert lines[int(tile[3]) - 1].split()["abcd".index(tile[2])] == tile[1]
+    else:
+        assert outcome.removeprefix("dice ") in lines[-1]
+
+
 @pytest.mark.parametrize("name", ["2048", "backgammon"])
 def test_outcomes_have_the_distribution_of_pgxs_own_step(name):
     env, rng, samples = pgx.make(name), np.random.default_rng(0), 1000
@@ -141,7 +197,10 @@ def test_outcomes_have_the_distribution_of_pgxs_own_step(name):
         matches &= (to_play[:, None] == theirs.current_player) & (odds[:, None] > 0)
         assert (matches.sum(0) == 1).all()
         assert (abs(matches.mean(1) - odds) <= 5 * np.sqrt(odds / samples)).all()
-        state = row(after, draw(rng, odds[None])[0])
+        outcome = draw(rng, odds[None])[0]
+        state = row(after, outcome)
+        if odds.max() < 1:
+            assert_shows_outcome(game.render(state).splitlines(), game.format_outcome(outcome))
     assert draws >= 2
 
 

@@ -15,6 +15,7 @@ from jaxmcts.games import _pgx_chess, _pgx_go, _pgx_text
 from jaxmcts.games._chess_moves import legal_targets
 from jaxmcts.games._text import square_name
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
+from jaxmcts.truncation import pack_mask
 
 _DETERMINISTIC = "animal_shogi connect_four gardner_chess hex othello shogi tic_tac_toe".split()
 _SEAT = {"othello": "_x.turn"} | dict.fromkeys(
@@ -43,11 +44,6 @@ def _lenient() -> Iterator[None]:
 
 def _family(env: Any) -> str:
     return "go" if env.id.startswith("go_") else env.id
-
-
-def _pack(mask: Bool[Array, "A"]) -> UInt[Array, "W"]:
-    bits = jnp.pad(mask, (0, -len(mask) % 32)).reshape(-1, 32).astype(jnp.uint32)
-    return jnp.sum(bits << jnp.arange(32, dtype=jnp.uint32)[None], axis=1, dtype=jnp.uint32)
 
 
 def _unpack(words: UInt[Array, "W"], size: int) -> Bool[Array, "A"]:
@@ -85,7 +81,7 @@ class PgxGame:
         return self.env.num_players
 
     def _legal_words(self, state: Any) -> UInt[Array, "W"]:
-        return _pack(state.legal_action_mask)
+        return pack_mask(state.legal_action_mask)
 
     def _store(self, state: Any, legal: Array | None = None) -> PgxState:
         def strip(full: Any) -> Any:
@@ -328,7 +324,7 @@ class _Backgammon(_ChanceGame):
         moves &= jnp.tile(jnp.any(dice[:, None] == ids[None, :6], 0), 26)
         mask = jnp.where(moves.any(), moves, ids < 6)  # The first six ids pass.
         same_turn = after.current_player == state.fields.current_player  # Else a roll comes next.
-        return PgxState(after, _pack(mask & same_turn & ~after.terminated))
+        return PgxState(after, pack_mask(mask & same_turn & ~after.terminated))
 
 
 def from_pgx(env: Any) -> PgxGame:

@@ -138,7 +138,7 @@ def truncate_in_pure_jax(
     return Truncation(ids, ids >= 0, total.reshape(batch), truncated.reshape(batch))
 
 
-def _pack(mask: Bool[Array, "A"]) -> UInt[Array, "W"]:
+def pack_mask(mask: Bool[Array, "A"]) -> UInt[Array, "W"]:
     """The mask as 32-bit words, with action `a` at bit `a % 32` of word `a // 32`."""
     flags = jnp.pad(mask, (0, -len(mask) % 32)).astype(jnp.uint8)
     fours = lax.bitcast_convert_type(flags.reshape(-1, 8, 4), jnp.uint32)
@@ -151,7 +151,7 @@ def _lowest_ids(mask: Bool[Array, "A"], count: int) -> tuple[Int[Array, "K"], In
 
     Only packing touches every action, which makes this several times faster than `top_k`.
     """
-    words = _pack(mask)
+    words = pack_mask(mask)
     sizes = lax.population_count(words).astype(jnp.int32)
     ends = jnp.cumsum(sizes, dtype=jnp.int32)
     places = jnp.arange(count, dtype=jnp.int32)

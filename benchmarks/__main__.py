@@ -1,6 +1,7 @@
 """Runs the speed benchmarks on JAX's default device, one after another, and prints Markdown.
 
 Each is also a command of its own with more options, such as `python -m benchmarks.search --help`.
+`benchmarks.sweep` is left out for its length.
 """
 
 import argparse
@@ -8,7 +9,7 @@ import subprocess
 import sys
 
 TAKE_PAPER = ("search", "scaling", "overhead")
-BENCHMARKS = (*TAKE_PAPER, "chess", "truncation", "game_steps", "pool", "muzero")
+BENCHMARKS = (*TAKE_PAPER, "chess", "truncation", "game_steps", "pool", "muzero", "command_line")
 
 
 def main():

@@ -1,5 +1,7 @@
 """One search job, timed through each interface that users call."""
 
+import dataclasses
+import functools
 import time
 import types
 from typing import Any, NamedTuple
@@ -18,11 +20,12 @@ from jaxmcts.core.model import GameModel
 from jaxmcts.training import Settings
 
 SEARCHES = ("puct", "rmcts", "gumbel")
-_WORLDS, _MOVES = 2, 4
+_WORLDS, _MOVES = 2, 16
+_default_settings = functools.cache(Settings.for_game)
 
 
 class Job(NamedTuple):
-    """A game, its evaluator and a size. Each method returns seconds, with compilation apart."""
+    """A game, its evaluator and a size. An interface returns seconds, with compilation apart."""
 
     setup: setups.Setup
     roots: int
@@ -61,6 +64,12 @@ class Job(NamedTuple):
         variants = measure_variants(theirs, *self._inputs(), at_least=self.at_least)
         return min(timed.seconds for timed in variants)
 
+    def nodes_passed(self, search) -> int:
+        """The lengths of all simulations' paths, which grow faster than their number."""
+        options = dict(num_simulations=self.simulations, max_actions=self.max_actions)
+        run = functools.partial(getattr(jaxmcts, search), *self.setup[:2], **options)
+        return int(run(*self._inputs()).tree.visits.sum())
+
     def batched(self, search) -> float:
         return self._time(self._searcher(search), *self._inputs())
 
@@ -89,11 +98,11 @@ class Job(NamedTuple):
         return self._time(run, views, key)
 
     def self_play(self, search) -> float:
-        """For one of a few moves in a row, with the trainer's noise, restarts and targets."""
+        """For one of 16 moves in a row, with the trainer's noise, restarts and targets."""
         game, evaluate, unit = self.setup
         given = dict(search=search, num_simulations=self.simulations, value_scale=unit)
         given |= dict(num_worlds=1, max_actions=self.max_actions or game.num_actions)
-        play = Settings.for_game(game, **given).self_play(game).play
+        play = dataclasses.replace(_default_settings(game), **given).self_play(game).play
         return self._time(lambda *a: play(evaluate, *a, _MOVES), *self._inputs()) / _MOVES
 
     def pure_pool(self, _) -> float:

@@ -40,11 +40,11 @@ def network(args):
     for name in args.games:
         setup = setups.resnet(name, args.paper)
         alone = network_seconds(setup)
-        for search in (jaxmcts.puct, jaxmcts.rmcts):
+        for search in (jaxmcts.puct, jaxmcts.rmcts, jaxmcts.gumbel):
             timed, stats = run(search, setup, *args.size)
-            # PUCT evaluates a row for every simulation, and RMCTS for each non-terminal node.
+            # RMCTS needs a row for each non-terminal node, and the others for every simulation.
             live = stats.nodes - stats.terminal_nodes
-            positions = stats.evaluator_rows if search is jaxmcts.puct else live
+            positions = live if search is jaxmcts.rmcts else stats.evaluator_rows
             yield name, search.__name__, alone * 1e6, timed.seconds / (alone * positions)
 
 

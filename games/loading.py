@@ -47,6 +47,7 @@ def _pgx_game(name: str) -> Game:
 
 
 def _imported(module: str, name: str) -> Any:
+    module = module.removesuffix(".py")
     if not all(part.isidentifier() for part in [*module.split("."), name]):
         raise ValueError(f"{module}:{name} is not an import path, such as my.module:MyGame")
     if os.getcwd() not in sys.path:  # An installed command does not look there by itself.

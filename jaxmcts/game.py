@@ -69,6 +69,7 @@ class Extras:
         num_outcomes: The number of chance outcomes, 0 in a game without chance.
         is_chance: `(state) -> bool`.
         chance_probabilities: `(state) -> float32 [num_outcomes]`.
+        format_outcome: `(outcome: int) -> str`.
         view: `(state, player) ->` all that this player knows.
         sample_world: `(view, key) ->` a full state that agrees with the view.
         is_consistent: `(view, state) -> bool`.
@@ -90,6 +91,7 @@ class Extras:
     view: Callable[..., Any] | None = None
     sample_world: Callable[..., State] | None = None
     is_consistent: Callable[..., Array] | None = None
+    format_outcome: Callable[[int], str] = "outcome {}".format
 
 
 _REQUIRED = (

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import jax
 import mctx
+import pytest
 from numpy.testing import assert_allclose
 
-from benchmarks import peer, setups
+from benchmarks import accelerator, peer, setups, sweep
 
 
 def test_the_repaired_mctx_gives_the_results_of_stock_mctx():
@@ -18,6 +19,38 @@ def test_the_repaired_mctx_gives_the_results_of_stock_mctx():
     stock, repaired = peer.measure_variants(search, roots, key, at_least=0)
     assert stock.memory_bytes != repaired.memory_bytes  # They are two programs.
     assert_allclose(repaired.output[1], stock.output[1], atol=1e-5)
+
+
+def test_the_sweep_reports_a_cell(capsys):
+    sweep.main("--games pig --sizes 2x3 --searches puct --interfaces pool_class".split())
+    assert "| pig | 2 x 3 | pool_class | puct |" in capsys.readouterr().out
+
+
+def test_a_sweep_cell_is_on_target_by_either_bound():
+    def verdict(time, mctx):
+        return sweep.Cell("pig", (1, 1), "batched", "puct", time, 10, mctx).on_target
+
+    assert [verdict(11, 12), verdict(12, 35), verdict(12, 37)] == [True, False, True]
+
+
+def test_the_accelerator_page_keeps_what_failed_and_late_steps_printed(tmp_path):
+    (tmp_path / "late.py").write_text("import time; print('| --- |'); time.sleep(600)")
+    plan = [
+        accelerator.Step("Late", "late", 1, {"PYTHONPATH": str(tmp_path)}),
+        accelerator.Step("Sound", "calendar 2000 1", 15),
+        accelerator.Step("Broken", "calendar soon", 15),
+    ]
+    assert not accelerator.write_page(plan, tmp_path / "page.md", "Some GPU", 60)
+    title, late, sound, broken = (tmp_path / "page.md").read_text().split("## ")
+    assert "Some GPU" in title and "| --- |" in late and "Stopped after 2 s" in late
+    assert "January 2000" in sound and "Failed" not in sound and "Failed with status 2" in broken
+
+
+def test_the_accelerator_command_refuses_a_cpu(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with pytest.raises(SystemExit):
+        accelerator.main(["--out", str(tmp_path / "page.md")])
+    assert "no GPU or TPU" in capsys.readouterr().err and not (tmp_path / "page.md").exists()
 
 
 def test_the_chess_example_runs(monkeypatch, capsys):

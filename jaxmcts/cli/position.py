@@ -61,7 +61,8 @@ def step(game: Game, position: Position, action: int) -> Position:
     if not 0 <= action < len(allowed):
         raise ValueError(f"{action} is not an id from 0 to {len(allowed) - 1}")
     if not allowed[action]:
-        name = f"outcome {action}" if position.chance else extras(game).format_move(action)
+        text = extras(game)
+        name = (text.format_outcome if position.chance else text.format_move)(action)
         raise ValueError(f"{name} is not legal here")
     return jax.device_get(_arrive(game, position.state, np.int32(action), np.int32(0)))
 

@@ -1,4 +1,4 @@
-"""Selection by stored choices, for trees that take one leaf at a time.
+"""Selection by stored choices, for new trees that take one leaf at a time.
 
 A node's choice changes only when a simulation passes through it. So a descent just follows
 stored choices, and the nodes that it passed are scored afterwards, many at once, where scoring on
@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxmcts.core import lanes
 from jaxmcts.core.engine import FREE, ROOT, Pending
 from jaxmcts.core.lanes import Flat, On, add, append, read, write
 from jaxmcts.core.rows import reduce_together
 from jaxmcts.core.rules import Node, Rule, choose, for_selection, node_at, untried_order
+from jaxmcts.core.transforms import vary
 from jaxmcts.core.tree import NO_EDGE, TERMINAL, Tree, edges_to, has
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 
@@ -55,26 +55,29 @@ class Choices(NamedTuple):
     """The only edges that the roots can choose, and the rule for rows of those."""
 
 
-def first_choices(tree: Tree, rule: Rule, fresh: bool) -> Choices:
-    """No choice is made yet. `fresh` promises that the trees hold only their roots."""
-    short = tree.prior.shape[-1] >= _WIDE and jax.default_backend() == "cpu"
+def first_choices(tree: Tree, rule: Rule) -> Choices:
+    """For trees that hold only their roots. No choice is made yet."""
     zeros, shape = jnp.zeros_like(tree.visits), (*tree.visits.shape, _SHORT)
-    stale = empty = jnp.zeros(zeros.size + 1, jnp.int32), jnp.int32(0)
-    node = lax.broadcasted_iota("int32", zeros.shape, 1)
-    existing = (node > 0) & (node < tree.size[:, None]) & (not fresh)
-    if not fresh:
-        stale = append(*empty, lax.iota("int32", zeros.size), existing.ravel())
-    rows = ShortRows(
-        jnp.full(shape, -1, jnp.int32),
-        jnp.zeros(shape, jnp.int32),
-        jnp.full(shape, NO_EDGE, jnp.float32),
-        existing.astype(jnp.int32) * _SHORT,
-        empty,
+    stale = jnp.zeros(zeros.size + 1, jnp.int32), jnp.int32(0)
+    choices = Choices(zeros, zeros, stale, jnp.zeros((len(zeros), 2), jnp.int32), None, None)
+    if tree.prior.shape[-1] < _WIDE or jax.default_backend() != "cpu":
+        return choices
+    links, priors = jnp.zeros(shape, jnp.int32), jnp.full(shape, NO_EDGE, jnp.float32)
+    shortlist = jax.eval_shape(rule.shortlist, tree)
+    return choices._replace(
+        short=ShortRows(links - 1, links, priors, zeros, stale),
+        shortlist=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shortlist),
     )
-    ends = jnp.zeros((len(zeros), 2), jnp.int32)
-    shortlist = jax.eval_shape(rule.shortlist, tree) if short and fresh else None
-    shortlist = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shortlist)
-    return Choices(zeros, zeros, stale, ends, rows if short else None, shortlist)
+
+
+def update_shortlist(choices: Choices, tree: Tree, rule: Rule, now: Bool[Array, ""]) -> Choices:
+    """Draws up the shortlist if `now` is set, as it must be once the roots are evaluated."""
+    if choices.shortlist is None:
+        return choices
+    kept = choices.shortlist
+    return choices._replace(
+        shortlist=jax.lax.cond(now, lambda: vary(rule.shortlist(tree), kept), lambda: kept)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,21 +93,27 @@ class Chooser:
     @classmethod
     def of(cls, tree: Tree, *fields: Any) -> "Chooser":
         """The chooser for these trees."""
-        return cls(jax.tree.map(Flat.of, tree._replace(state=None, size=None)), *fields)
+        return cls(Tree._make([None, *jax.tree.map(Flat.of, tree[1:-1]), None]), *fields)
+
+    @property
+    def _width(self) -> int:
+        return self.tree.prior.rows.shape[-1]
 
     def _node(self, t: Array, index: Array, *row: Array, is_root: bool = False) -> Node:
         """A node with all of its edges, or with a row of them: `edge, child, prior`."""
         edges = edges_to(self.tree, t, *row[1:]) if row else None
-        node = node_at(self.tree, t, index, edges)
-        node = node._replace(is_root=is_root, shown=row[0] if row else None)
+        node = node_at(self.tree, t, index, edges)._replace(is_root=is_root)
+        if row:
+            node = node._replace(shown=row[0], width=self._width)
         return for_selection(node, self.tree, self.seeds, t, index, self.chance)
 
     def _note_untried(self, choices: Choices) -> Choices:
         """Finds the next untried edge of each new leaf, and of its parent if rows are short."""
-        nodes, short = choices.ends if choices.short else choices.ends[:, :1], choices.short
+        short = choices.short
+        nodes = choices.ends if short else choices.ends[:, :1]
 
         def compute(item: Array) -> Any:
-            t, index = item // nodes.shape[1], read(nodes.ravel(), item)
+            t, index = lanes.locate(item, nodes.shape[1])[0], read(nodes.ravel(), item)
             node = self._node(t, index)
             order = untried_order(read(self.rule, t), node)
             prior = node.edges.prior
@@ -124,20 +133,18 @@ class Chooser:
             if short is not None:
                 at = (t, index, jnp.minimum(read(short.children, t, index), _MOST_CHILDREN))
                 edges, priors = write(rows, at, (edge, prior), on)
-                rows = (
-                    edges,
-                    write(priors, (t, index, jnp.full_like(t, _SHORT - 1)), rest, on),
-                )
+                last = jnp.full_like(t, _SHORT - 1)
+                rows = edges, write(priors, (t, index, last), rest, on)
             return write(chosen, (t, index), edge, on), rows
 
         tables = choices.edge, short and (short.edge, short.prior)
-        edge, rows = self._in_blocks(nodes.size, compute, store, tables)
+        edge, rows = self._in_blocks(nodes.size, compute, store, tables, self._width)
         short = short and short._replace(edge=rows[0], prior=rows[1])
         return choices._replace(edge=edge, short=short)
 
-    def _in_blocks(self, count: Any, *work: Any, width: int | None = None) -> Any:
-        sizes = dict(row_size=width or self.tree.prior.rows.shape[-1], typical=8 * len(self.seeds))
-        return lanes.in_blocks(count, *work, **sizes)
+    def _in_blocks(self, count: Any, compute: Any, store: Any, tables: Any, width: int) -> Any:
+        typical = 8 * len(self.seeds)
+        return lanes.in_blocks(count, compute, store, tables, row_size=width, typical=typical)
 
     def _choice(self, rule: Rule, t: Array, index: Array, node: Node) -> Any:
         edge, _ = choose(read(rule, t), node, node.edges.legal & (node.edge_ids >= 0))
@@ -154,8 +161,8 @@ class Chooser:
                 row = edge, *read((self.tree.child, self.tree.prior), *at)
             return self._choice(rule, t, root, self._node(t, root, *row, is_root=True))
 
-        width = shortlist and shown.shape[-1]
-        return self._in_blocks(len(self.seeds), compute, _store_choice, tables, width=width)
+        width = self._width if shown is None else shown.shape[-1]
+        return self._in_blocks(len(self.seeds), compute, _store_choice, tables, width)
 
     def _score(self, tables: Any, stale: Stale, short: ShortRows | None = None) -> Any:
         rows = () if short is None else jax.tree.map(Flat.of, short[:3])
@@ -164,11 +171,12 @@ class Chooser:
             t, index = lanes.locate(read(stale[0], item), self.tree.prior.capacity)
             return self._choice(self.rule, t, index, self._node(t, index, *read(rows, t, index)))
 
-        return self._in_blocks(stale[1], compute, _store_choice, tables, width=short and _SHORT)
+        width = _SHORT if short else self._width
+        return self._in_blocks(stale[1], compute, _store_choice, tables, width)
 
     def refresh(self, choices: Choices) -> Choices:
         """The choices after the last descents' backup."""
-        choices = self._note_untried(choices)
+        choices = self._note_untried(choices)  # A parent's choice is then overwritten.
         tables = self._score(self._score_roots(choices[:2], choices.shortlist), choices.stale)
         if choices.short is not None:
             tables = self._score(tables, choices.short.stale, choices.short)
@@ -176,7 +184,7 @@ class Chooser:
 
 
 def _store_choice(tables: Any, row: Any, on: On) -> Any:
-    return write(tables, *row, on)
+    return write(tables, row[0], row[1], on)
 
 
 def follow(
@@ -202,7 +210,7 @@ def follow(
             if short is not None:
                 children = read(links[0], t, node) + (below == 0).astype(jnp.int32)
                 owners = [children > _MOST_CHILDREN, children <= _MOST_CHILDREN]
-            lists = [append(*x, name, on & own) for x, own in zip(lists, owners)]
+            lists = [append(x[0], x[1], name, on & own) for x, own in zip(lists, owners)]
             return lists, (node, below, depth + 1)
 
         def link(links: Any, on: On) -> Any:
@@ -215,15 +223,12 @@ def follow(
         new = grown & (known == 0)
         leaf = jnp.where(new, read(tree.size, t), known)
         slot = jnp.where(grown, parent, jnp.where(asked, ROOT, FREE)), read(edge, t, parent), known
-        slots, ends = (
-            write(slots, (t, zero), slot),
-            write(ends, (t,), jnp.concatenate([leaf[..., None], parent[..., None]], -1)),
-        )
-        return lists, slots, ends, links and lanes.when(new, link, links)
+        ends = write(write(ends, (t, zero), leaf), (t, zero + 1), parent)
+        return lists, write(slots, (t, zero), slot), ends, links and lanes.when(new, link, links)
 
     lists = [(x.stale[0], jnp.int32(0)) for x in (choices, short) if x is not None]
     slots = (jnp.zeros_like(choices.ends[:, :1]),) * 3
-    start = lists, slots, choices.ends, short and (short.children, short.child)
+    start: Any = lists, slots, choices.ends, short and (short.children, short.child)
     lists, slots, ends, links = lanes.for_each(0, len(wanted), descend, start, width=len(wanted))
     short = short and short._replace(children=links[0], child=links[1], stale=lists[1])
     return choices._replace(stale=lists[0], ends=ends, short=short), Pending(*slots, None)

@@ -80,8 +80,8 @@ def read(tables: Any, *index: Any) -> Any:
 
 def keep(on: On, new: Any, old: Any) -> Any:
     """`new` in the lanes that are on, and `old` in the others."""
-    if on is True:
-        return new
+    if isinstance(on, bool):
+        return new if on else old
 
     def one(a: Array, b: Array) -> Array:
         return jnp.where(jnp.expand_dims(on, range(np.ndim(on), max(np.ndim(a), np.ndim(b)))), a, b)

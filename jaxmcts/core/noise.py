@@ -43,7 +43,7 @@ def noisy_prior(
     prior: Float[Array, "*lane K"], noise: RootNoise | None, is_root: Any = True
 ) -> Float[Array, "*lane K"]:
     """The prior that a search follows."""
-    if noise is None:
+    if noise is None or is_root is False:
         return prior
     fraction = jnp.where(is_root, noise.fraction, 0)[..., None]
     return jnp.where(prior >= 0, prior + fraction * (noise.sample - prior), prior)

@@ -26,6 +26,8 @@ class Node(NamedTuple):
     """None where no node is."""
     shown: Int[Array, "*lane K"] | None = None
     """Which edges these are, if not all in order. -1 stands for all untried ones left out."""
+    width: int | None = None
+    """With `shown`, how many edges there are in all."""
 
     @property
     def edge_ids(self) -> Int[Array, "*lane K"]:
@@ -50,7 +52,7 @@ class Rule(Protocol):
         """Scores a node's edges. Below the root, the scores change only as the node does."""
 
     def precedence(self, node: Node) -> Float[Array, "*lane K"]:
-        """Below the root, untried edges are tried in descending order of this. It never changes."""
+        """Only the untried edges with the most of this may be chosen. It never changes."""
 
     def shortlist(self, tree: Tree) -> tuple[Int[Array, "T C"], "Rule"] | None:
         """The few edges that new roots will ever choose, and the rule for rows of those alone."""
@@ -99,11 +101,10 @@ def choose(
 ) -> tuple[Int[Array, "*lane"], Bool[Array, "*lane"]]:
     """The open edge to take from a node, and whether there is one. Ties go to the lowest."""
     edges = node.edges
-    if node.shown is None and node.is_root is not True:
+    if node.shown is None:
         # A score may round small priors away, so the order of untried edges is kept apart.
         order = untried_order(rule, node)
-        is_next = order == reduce_one("max", order)
-        is_open &= (edges.child > 0) | is_next | jnp.asarray(node.is_root)[..., None]
+        is_open &= (edges.child > 0) | (order == reduce_one("max", order))
     taken = edges.visits.astype(jnp.float32) + (node.pending[1] if node.pending else 0)
     scores = _or_by_chance(rule.score(node), node, taken)
     lowest = jnp.finfo(jnp.float32).min  # An open edge wins even if its score is -inf or NaN.

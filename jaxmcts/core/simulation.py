@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcts.core import engine
-from jaxmcts.core.choices import Chooser, first_choices, follow
+from jaxmcts.core.choices import Chooser, first_choices, follow, update_shortlist
 from jaxmcts.core.rules import Rule
 from jaxmcts.core.transforms import anywhere, loop, vary
 from jaxmcts.core.tree import TERMINAL, Arrival, Evaluation, Tree, has
@@ -40,9 +40,8 @@ def simulate(
     over = has(tree.flags[:, 0], TERMINAL)
     target = jnp.where(over, 0, tree.visits[:, 0] + num_simulations)
     seeds, choices = engine.seeds_of(keys), None
-    if slots == 1 and loop_fn is lax.fori_loop:
-        choices = first_choices(tree, rule, fresh)
-
+    if fresh and slots == 1 and loop_fn is lax.fori_loop:
+        choices = first_choices(tree, rule)
     roots_known = 1 - tree.visits[:, 0].max()  # The calls until new roots have been evaluated.
 
     def quota(tree: Tree) -> Array:
@@ -56,10 +55,7 @@ def simulate(
             )
         else:
             bare = tree._replace(state=None)
-            if choices.shortlist is not None:
-                kept = choices.shortlist
-                listed = lax.cond(calls == roots_known, lambda: rule.shortlist(bare), lambda: kept)
-                choices = choices._replace(shortlist=listed)
+            choices = update_shortlist(choices, bare, rule, calls == roots_known)
             choices = Chooser.of(bare, rule, seeds, chance).refresh(choices)
             choices, pending = follow(bare, choices, quota(tree) > 0, max_depth)
         leaf_keys = engine.slot_keys(keys, tree, slots)

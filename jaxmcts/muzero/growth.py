@@ -43,7 +43,7 @@ def grow(
 
     def run(batch: Any, expand: Any) -> Tree:
         tree, rule, keys = batch
-        options = dict(fresh=True, max_depth=max_depth, loop_fn=loop_fn)
+        options: Any = dict(fresh=True, max_depth=max_depth, loop_fn=loop_fn)
         return simulate(tree, rule, expand, keys, tree.capacity - 1, **options)[0]
 
     tree = vary(tree, (rule, keys))

@@ -47,7 +47,8 @@ class AfterstateRule(Rule):
         edges = node.edges
         by_chance = edges.prior / (edges.visits.astype(jnp.float32) + 1)
         if node.shown is not None:
-            return jnp.where(node.shown < self.num_actions, self.decisions.score(node), by_chance)
+            scores = self.decisions.score(node._replace(width=self.num_actions))
+            return jnp.where(node.shown < self.num_actions, scores, by_chance)
         actions = jax.tree.map(lambda x: x[..., : self.num_actions], edges)
         scores = self.decisions.score(node._replace(edges=actions))
         return jnp.concatenate([scores, by_chance[..., self.num_actions :]], -1)

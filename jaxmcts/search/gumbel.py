@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -38,21 +38,6 @@ class QTransform(Protocol):
         """A number for every edge, visited or not."""
 
 
-class Totals(NamedTuple):
-    """What completing Q needs to know of a node's edges. All but `fewest` are of visited ones."""
-
-    visits: Float[Array, "*lane 1"]
-    most: Float[Array, "*lane 1"]
-    mass: Float[Array, "*lane 1"]
-    """The sum of the priors."""
-    weighted: Float[Array, "*lane 1"]
-    """The sum of prior times Q."""
-    low: Float[Array, "*lane 1"]
-    high: Float[Array, "*lane 1"]
-    fewest: Float[Array, "*lane 1"]
-    """0 if an edge has no visit, and else positive."""
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CompletedQ:
@@ -66,39 +51,35 @@ class CompletedQ:
     mix: bool = dataclasses.field(default=True, metadata={"static": True})
     """Whether the node's value blends its estimate with its visited edges' prior-weighted mean."""
 
-    def completion(self, totals: Totals, estimate: Array) -> tuple[Array, Array, Array]:
-        """`(value, low, slope)`: a missing Q is `value`, and a Q becomes `(Q - low) * slope`."""
-        value, low = estimate, jnp.zeros_like(estimate)
-        if self.mix:
-            mean = totals.weighted / jnp.maximum(totals.mass, _TINY)
-            value = (value + totals.visits * mean) / (totals.visits + 1)
-        slope = (self.maxvisit_init[..., None] + totals.most) * self.value_scale[..., None]
-        if self.rescale:
-            # A row without a legal action is completed too, so it widens the span as in mctx.
-            low = jnp.where(totals.fewest > 0, totals.low, jnp.minimum(totals.low, value))
-            high = jnp.where(totals.fewest > 0, totals.high, jnp.maximum(totals.high, value))
-            slope /= jnp.maximum(high - low, jnp.maximum(self.epsilon[..., None], _LEAST))
-            slope = jnp.where(high - low > _ROUNDING * abs(high), slope, 0)
-        return value, low, slope
-
     def __call__(self, node: Node) -> Float[Array, "*lane K"]:
         edges = node.edges
         seen, visits, q = edges.visits > 0, edges.visits.astype(jnp.float32), edges.q_value
         prior = jnp.where(seen, jnp.maximum(edges.prior, _LEAST), 0)
-        totals = reduce_together(
+        count, most, tried, mass, weighted, low, high = reduce_together(
             ("sum", visits),
             ("max", visits),
+            ("sum", seen.astype(jnp.int32)),
             ("sum", prior),
             ("sum", prior * q),
             ("min", jnp.where(seen, q, jnp.inf)),
             ("max", jnp.where(seen, q, -jnp.inf)),
-            ("min", visits if node.shown is None else 0 * visits),
         )
-        value, low, slope = self.completion(Totals(*totals), node.estimate)
-        return (jnp.where(seen, q, value) - low) * slope
+        value = node.estimate
+        if self.mix:
+            value = (value + count * (weighted / jnp.maximum(mass, _TINY))) / (count + 1)
+        completed = jnp.where(seen, q, value)
+        slope = (self.maxvisit_init[..., None] + most) * self.value_scale[..., None]
+        if not self.rescale:
+            return completed * slope
+        # A row without a legal action is completed too, so it widens the span as in mctx.
+        all_seen = tried == (node.width or q.shape[-1])
+        low = jnp.where(all_seen, low, jnp.minimum(low, value))
+        high = jnp.where(all_seen, high, jnp.maximum(high, value))
+        slope /= jnp.maximum(high - low, jnp.maximum(self.epsilon[..., None], _LEAST))
+        return (completed - low) * jnp.where(high - low > _ROUNDING * abs(high), slope, 0)
 
 
-def prior_logits(prior: Float[Array, "... K"]) -> Float[Array, "... K"]:
+def _prior_logits(prior: Float[Array, "... K"]) -> Float[Array, "... K"]:
     """Finite logarithms of priors."""
     return jnp.where(prior > 0, jnp.log(jnp.maximum(prior, _TINY)), _LOWEST_LOGIT)
 
@@ -155,10 +136,7 @@ class GumbelRule(Rule):
         earlier = root_edges(tree).visits, jnp.maximum(visits, 1), visits > 0
         return cls(transform, noise, candidates, *earlier, most_considered, simulations)
 
-    def _improved_logits(self, node: Node) -> Float[Array, "*lane K"]:
-        return prior_logits(node.edges.prior) + self.transform(node)
-
-    def due(self, root_visits: Int[Array, "*lane"]) -> Int[Array, "*lane"]:
+    def _due(self, root_visits: Int[Array, "*lane"]) -> Int[Array, "*lane"]:
         """The next simulation goes to a root edge that has had this many in this search."""
         budgets = max(self.simulations - 1, 1), self.simulations
         tables = [_halving_schedule(self.most_considered, n) for n in budgets]
@@ -178,8 +156,8 @@ class GumbelRule(Rule):
         edges, sigma = node.edges, self.transform(node)
 
         def at_root() -> Array:
-            due = self.due(node.visits[..., 0].astype(jnp.int32))
-            return self._contest(node, prior_logits(edges.prior) + sigma, due)
+            due = self._due(node.visits[..., 0].astype(jnp.int32))
+            return self._contest(node, _prior_logits(edges.prior) + sigma, due)
 
         def below_root() -> Array:
             visits, possible = edges.visits.astype(jnp.float32), edges.prior > 0
@@ -191,18 +169,18 @@ class GumbelRule(Rule):
                 policy += (edges.prior - policy) * jax.lax.rsqrt(1 + count)
             return policy - visits / (1 + count)
 
-        if isinstance(node.is_root, bool):
+        if isinstance(node.is_root, bool):  # Tracing the other would be wasted.
             return at_root() if node.is_root else below_root()
         return lanes.keep(node.is_root, at_root(), below_root())
 
     def precedence(self, node: Node) -> Float[Array, "*lane K"]:
-        return node.edges.prior
+        return lanes.keep(node.is_root, jnp.zeros_like(node.edges.prior), node.edges.prior)
 
     def shortlist(self, tree: Tree) -> tuple[Int[Array, "T C"], "GumbelRule"] | None:
         prior = tree.prior[:, 0]
         if prior.shape[-1] <= 2 * self.most_considered:
             return None
-        scores = jnp.where(prior >= 0, self.noise + prior_logits(prior), -jnp.inf)
+        scores = jnp.where(prior >= 0, self.noise + _prior_logits(prior), -jnp.inf)
         edges = truncate_actions(jnp.ones_like(prior, bool), self.most_considered, logits=scores)[0]
         noise = jnp.take_along_axis(self.noise, edges, 1, mode="clip")
         return edges, dataclasses.replace(self, noise=noise, earlier_visits=0 * edges)
@@ -210,7 +188,7 @@ class GumbelRule(Rule):
     def decide(self, tree: Tree) -> tuple[Int[Array, "T"], Float[Array, "T K"]]:
         """The edge that won the halving, and the improved policy."""
         node = root_node(tree)
-        logits = self._improved_logits(node)
+        logits = _prior_logits(node.edges.prior) + self.transform(node)
         most = (node.edges.visits - self.earlier_visits).max(-1)
         edge = jnp.argmax(self._contest(node, logits, most), -1).astype(jnp.int32)
         return edge, jnp.maximum(masked_prior(logits, node.edges.legal), 0)

@@ -52,7 +52,8 @@ class PuctRule(Rule):
         return q_value + self.c_puct[..., None] * jnp.sqrt(node_visits) * prior / (1 + visits)
 
     def precedence(self, node: Node) -> Float[Array, "*lane K"]:
-        return jnp.where(self.c_puct[..., None] > 0, node.edges.prior, 0)
+        prior = noisy_prior(node.edges.prior, self.noise, node.is_root)
+        return jnp.where(self.c_puct[..., None] > 0, prior, 0)
 
 
 def puct(

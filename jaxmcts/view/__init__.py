@@ -33,12 +33,6 @@ def board_text(game: Game, state: State) -> str:
     return "\n".join(f"{name} {x}".strip() for name, x in named)
 
 
-def outcome_text(game: Game, outcome: int) -> str:
-    """`game.format_outcome`'s name for a chance outcome. Without it, the outcome's number."""
-    name = getattr(game, "format_outcome", None) or "outcome {}".format
-    return str(name(outcome))
-
-
 def one_tree(result: SearchResult, index: tuple[int, ...]) -> SearchResult:
     """The result for one tree. After `belief_search`, the last number of `index` is the world."""
     root = index[: np.ndim(result.action)]
@@ -67,7 +61,7 @@ def _rounded(values: Any) -> list[Any]:
 def _columns(game: Game, result: SearchResult) -> dict[str, Any]:
     """What the page shows, as lists with an entry a node."""
     line = np.asarray(jax.jit(principal_variation, static_argnums=1)(result, 512))
-    size, format_move = int(result.tree.size), extras(game).format_move
+    size, text = int(result.tree.size), extras(game)
     tree = jax.tree.map(lambda x: x[:size] if x.ndim else x, jax.device_get(result.tree))
     ids = np.indices(tree.prior.shape)[1] if tree.action_id is None else tree.action_id
     names: dict[tuple[bool, int], int] = {}
@@ -97,14 +91,14 @@ def _columns(game: Game, result: SearchResult) -> dict[str, Any]:
             [(name(node, action), p) for action, p in zip(*rows) if p >= 0]
             for node, rows in enumerate(zip(best_ids.tolist(), _rounded(best_priors)))
         ],
-        "names": [outcome_text(game, a) if chance else str(format_move(a)) for chance, a in names],
+        "names": [str((text.format_outcome if luck else text.format_move)(a)) for luck, a in names],
         "policy": {
             int(node): round(float(result.policy[tree.action[node]]), 4)
             for node in np.flatnonzero(tree.parent == 0)
             if not tree.flags[0] & CHANCE
         },
         "line": nodes_along(tree, line),
-        "hidden": extras(game).view is not None,
+        "hidden": text.view is not None,
     }
 
 

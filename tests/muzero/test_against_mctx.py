@@ -43,11 +43,14 @@ def without_gaps(tree):
     [
         ("muzero_policy", 7, {}),
         ("muzero_policy", 4, dict(max_depth=2, transform=BOUNDED, pb_c_init=0.5, pb_c_base=20)),
+        ("muzero_policy", 20, dict(max_depth=4)),
         ("gumbel_muzero_policy", 30, {}),
+        ("gumbel_muzero_policy", 40, dict(max_num_considered_actions=2)),
         ("gumbel_muzero_policy", 3, dict(max_depth=3)),
         ("gumbel_muzero_policy", 7, dict(transform=(MIX, RAW), max_num_considered_actions=3)),
         ("gumbel_muzero_policy", 5, dict(transform=BOUNDED)),
         ("stochastic_muzero_policy", 4, dict(max_depth=5)),
+        ("stochastic_muzero_policy", 16, {}),
     ],
 )
 def test_without_noise_the_trees_are_mctxs(policy, actions, options):

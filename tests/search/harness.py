@@ -1,7 +1,9 @@
 """Shares compiled searches between tests, and checks what holds for every result."""
 
+import contextlib
 import dataclasses
 import functools
+import re
 from unittest import mock
 
 import jax
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import toys
+from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmcts
@@ -36,6 +39,31 @@ _DEFAULTS = {
 def in_lockstep(on=True):
     """While it is active, a CPU traces the code that accelerators run."""
     return mock.patch.object(lanes, "ONE_BY_ONE_PLATFORM", "tpu" if on else "cpu")
+
+
+@contextlib.contextmanager
+def strict():
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+    ):
+        yield
+
+
+def one_device():
+    return jax.make_mesh((1,), ("x",), (AxisType.Auto,), devices=jax.devices()[:1])
+
+
+def whole_table_copies(text, leading):
+    """The `copy` instructions of arrays with these leading axes, in what a loop runs."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S))
+    inside = list(set(re.findall(r"(?:body|condition)=%([\w.-]+)", text)))
+    assert inside
+    for name in inside:
+        inside += {x for x in re.findall(r"%([\w.-]+)", bodies[name]) if x in bodies} - set(inside)
+    copy = rf"^.* = \w+\[(?:{leading})[],]\S* copy\(.*$"
+    return [line[:200] for name in inside for line in re.findall(copy, bodies[name], re.M)]
 
 
 def keys(count=ROOTS, seed=0):

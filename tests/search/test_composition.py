@@ -1,6 +1,5 @@
 """Searches under JAX's transformations, its strict modes, and on other devices."""
 
-import contextlib
 import functools
 import os
 import re
@@ -18,10 +17,13 @@ from harness import (
     every_search,
     in_lockstep,
     keys,
+    one_device,
     pick,
     random_toy,
     run,
+    strict,
     three_searches,
+    whole_table_copies,
     with_roots,
 )
 from jax.sharding import AxisType, NamedSharding
@@ -58,16 +60,6 @@ def busy_program(name):
 
 def busy_result(name):
     return jax.device_get(busy_program(name)(busy_toy(), keys()))
-
-
-@contextlib.contextmanager
-def strict():
-    with (
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("strict"),
-        jax.numpy_rank_promotion("raise"),
-    ):
-        yield
 
 
 @busiest_searches
@@ -110,10 +102,6 @@ def sharded(name, mesh):
     return jax.jit(
         jax.shard_map(local, mesh=mesh, in_specs=(P(), P("x"), P("x")), out_specs=P("x"))
     )
-
-
-def one_device():
-    return jax.make_mesh((1,), ("x",), (AxisType.Auto,), devices=jax.devices()[:1])
 
 
 @busiest_searches
@@ -196,17 +184,6 @@ def test_lowering_for_accelerators(name, platform):
     assert "xla_cpu_small_call" not in text
     if platform == "tpu":
         assert TARGET not in text
-
-
-def whole_table_copies(text, leading):
-    """The `copy` instructions of arrays with these leading axes, in what a loop runs."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S))
-    inside = list(set(re.findall(r"(?:body|condition)=%([\w.-]+)", text)))
-    assert inside
-    for name in inside:
-        inside += {x for x in re.findall(r"%([\w.-]+)", bodies[name]) if x in bodies} - set(inside)
-    copy = rf"^.* = \w+\[(?:{leading})[],]\S* copy\(.*$"
-    return [line[:200] for name in inside for line in re.findall(copy, bodies[name], re.M)]
 
 
 def test_a_copy_in_a_loop_is_noticed():

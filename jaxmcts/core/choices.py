@@ -231,4 +231,4 @@ def follow(
     start: Any = lists, slots, choices.ends, short and (short.children, short.child)
     lists, slots, ends, links = lanes.for_each(0, len(wanted), descend, start, width=len(wanted))
     short = short and short._replace(children=links[0], child=links[1], stale=lists[1])
-    return choices._replace(stale=lists[0], ends=ends, short=short), Pending(*slots, None)
+    return choices._replace(stale=lists[0], ends=ends, short=short), Pending._make([*slots, None])

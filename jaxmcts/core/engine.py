@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcts.core import lanes
+from jaxmcts.core.kernel import LARGEST_ARRAY
 from jaxmcts.core.lanes import On, add, keep, read, write
 from jaxmcts.core.rows import mix_bits, own_value
 from jaxmcts.core.rules import Rule, choose, for_selection, node_at
@@ -32,8 +33,6 @@ from jaxmcts.shapes import Array, Bool, Float, Int, Key, UInt
 
 FREE, ROOT = -2, -1
 """`Pending.parent` of an empty slot, and of a slot that holds the root itself."""
-
-_SMALL_STATE = 256  # Larger arrays stay out of the per-tree loops, which are fast on small ones.
 
 
 class Pending(NamedTuple):
@@ -197,7 +196,12 @@ def slot_steps(tree: Tree, pending: Pending) -> tuple[Any, Int[Array, "TS"]]:
     t = lax.broadcasted_iota("int32", pending.parent.shape, 0).ravel()
     parent, edge = pending.parent.ravel(), pending.edge.ravel()
     node = jnp.maximum(parent, 0)
-    return read(tree.state, t, node), jnp.where(parent >= 0, action_of(tree, t, node, edge), -1)
+    # XLA would read a lone row again inside each of its users, and so copy the tables.
+    twice = (x.repeat(2) if len(x) == 1 else x for x in (t, node, edge))
+    t, node, edge = twice
+    state, action = read(tree.state, t, node), action_of(tree, t, node, edge)
+    state, action = jax.tree.map(lambda x: x[: len(parent)], (state, action))
+    return state, jnp.where(parent >= 0, action, -1)
 
 
 def slot_keys(keys: Key[Array, "T"], tree: Tree, slots: int) -> Key[Array, "TS"]:
@@ -288,12 +292,14 @@ def back_up(
     rows = (places.ravel(), fields, evaluation.value)
     rows = jax.tree.map(lambda x: x.reshape(*which.shape, *x.shape[1:]), rows)
     tree = tree._replace(size=sizes[:, -1])
-    if all(x.size <= _SMALL_STATE * which.size for x in jax.tree.leaves(arrival.state)):
+    if all(x.size <= LARGEST_ARRAY * which.size for x in jax.tree.leaves(arrival.state)):
         return _release(store, tree, pending, which, places, rows)
-    t = lax.broadcasted_iota("int32", which.shape, 0)
-    states = write(tree.state, (t, places), rows[1].pop("state"), which)
+
+    # Large states stay out of the loop over trees, which is fast only on small arrays.
+    states, new_states = tree.state, rows[1].pop("state")
     tree, pending = _release(store, tree._replace(state=None), pending, which, places, rows)
-    return tree._replace(state=states), pending
+    at = lax.broadcasted_iota("int32", which.shape, 0), places
+    return tree._replace(state=write(states, at, new_states, which)), pending
 
 
 def room(tree: Tree, limit: Any) -> Int[Array, "T"]:

@@ -16,7 +16,7 @@ Carry = TypeVar("Carry")
 
 # A marked call must hold only what XLA's simple emitter supports: these primitives, on arrays
 # too small to be handed to a library or to other threads.
-_LARGEST_ARRAY = 2048
+LARGEST_ARRAY = 2048
 _PASS_TABLES = frozenset("dynamic_update_slice jit pvary reshape scan while".split())
 _COMPUTE = frozenset(
     """abs add and bitcast_convert_type broadcast_in_dim clamp concatenate convert_element_type div
@@ -32,7 +32,7 @@ _COMPUTE = frozenset(
 def _is_simple(jaxpr: Any) -> bool:
     def fits(equation: Any) -> bool:
         name = equation.primitive.name
-        small = all(var.aval.size <= _LARGEST_ARRAY for var in equation.outvars)
+        small = all(var.aval.size <= LARGEST_ARRAY for var in equation.outvars)
         inner = all(map(_is_simple, jaxprs_in_params(equation.params)))
         return inner and (name in _PASS_TABLES or (small and name in _COMPUTE))
 

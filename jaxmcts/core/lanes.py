@@ -118,6 +118,11 @@ def _count(
     ]
 
 
+def _opaque(stop: Any) -> Any:
+    """A bound of 1, hidden. XLA would dissolve the loop, and spread its reads among their users."""
+    return lax.optimization_barrier(np.int32(1)) if isinstance(stop, int) and stop == 1 else stop
+
+
 def _by_platform(on_cpu: Callable[[Carry], Carry], elsewhere: Any, carry: Carry) -> Carry:
     kernel = {ONE_BY_ONE_PLATFORM: lambda carry: as_one_kernel(on_cpu, carry)}
     return lax.platform_dependent(carry, default=elsewhere, **kernel)
@@ -140,9 +145,10 @@ def for_each(
         carry: The tables that `step` writes.
         width: How many items run together in lockstep.
     """
+    end = _opaque(stop)
 
     def one_by_one(carry: Carry) -> Carry:
-        return _count(start, stop, lambda c, index: step(c, index, True), carry)
+        return _count(start, end, lambda c, index: step(c, index, True), carry)
 
     def block(carry: Carry, first: Array) -> Carry:
         index = first + lax.iota(np.int32, width)
@@ -175,7 +181,7 @@ def in_blocks(
         row_size: The numbers in each item's arrays, which limits a CPU's block.
         typical: About the most that `count` comes to, if it is traced.
     """
-    most = count if isinstance(count, int) else typical
+    most, end = count if isinstance(count, int) else typical, _opaque(count)
 
     def blocks(width: int, keep_rows: Callable[..., Carry], carry: Carry) -> Carry:
         def block(carry: Carry, first: Array) -> Carry:
@@ -189,7 +195,7 @@ def in_blocks(
 
     def on_cpu(carry: Carry) -> Carry:
         if row_size > _BLOCK or most == 1:  # A long row fills the vector unit by itself.
-            return _count(0, count, lambda c, item: store(c, compute(item), True), carry)
+            return _count(0, end, lambda c, item: store(c, compute(item), True), carry)
         return blocks(min(most, _BLOCK), row_by_row, carry)
 
     def all_rows(carry: Carry, rows: Any, live: Array) -> Carry:

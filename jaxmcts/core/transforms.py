@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmcts.shapes import Array, Bool
@@ -60,6 +61,13 @@ def _split(tree: Any, groups: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(groups, x.shape[0] // groups, *x.shape[1:]), tree)
 
 
+def _row_major(table: Array) -> Array:
+    """Pins the layout. Around an axis of 1 XLA picks another, and copies to it in every step."""
+    if table.ndim < 3 or table.shape[1] > 1 or jnp.issubdtype(table.dtype, jax.dtypes.prng_key):
+        return table
+    return with_layout_constraint(table, Layout(tuple(range(table.ndim))))
+
+
 def fold_vmap(
     function: Callable[..., Carry], batch: Any, *shared: "Captured", rows_in_order: bool = False
 ) -> Carry:
@@ -89,6 +97,8 @@ def fold_vmap(
             if rows_in_order:
                 functions = tuple(f.grouped(size, m) for f, m in zip(functions, mapped[1:]))
             result = _split(folded(longer, *functions), size)
+            if not shared and jax.default_backend() == "cpu":
+                result = jax.tree.map(_row_major, result)
         return result, jax.tree.map(lambda _: True, result)
 
     return folded(batch, *shared)

@@ -1,9 +1,7 @@
 """Gumbel search: sequential halving at the root, and an improved policy below it."""
 
 import dataclasses
-import functools
-import math
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -84,18 +82,35 @@ def _prior_logits(prior: Float[Array, "... K"]) -> Float[Array, "... K"]:
     return jnp.where(prior > 0, jnp.log(jnp.maximum(prior, _TINY)), _LOWEST_LOGIT)
 
 
-@functools.cache
-def _halving_schedule(most_considered: int, simulations: int) -> np.ndarray:
-    """`[m, i]`: with `m` candidates, simulation `i` goes to one that has had this many."""
-    table = np.tile(np.arange(max(simulations, 1), dtype=np.int32), (most_considered + 1, 1))
-    for candidates in range(2, most_considered + 1):
-        phases, alive, done, sweep = math.ceil(math.log2(candidates)), candidates, 0, 0
-        while done < simulations:
-            sweeps = max(1, simulations // (phases * alive))
-            phase = np.repeat(np.arange(sweep, sweep + sweeps), alive)[: simulations - done]
-            table[candidates, done : done + len(phase)] = phase
-            done, sweep, alive = done + len(phase), sweep + sweeps, max(2, alive // 2)
-    return table
+class Halving(NamedTuple):
+    """The phases of sequential halving. Each sweeps over its candidates, and the last goes on."""
+
+    start: Int[Array, "T phases"]
+    """The root's visits when the phase begins."""
+    alive: Int[Array, "T phases"]
+    earlier_sweeps: Int[Array, "T phases"]
+
+    @classmethod
+    def of(cls, candidates: Array, most: int, visits: Array, simulations: int) -> "Halving":
+        """For `T` roots with these visits, of which an unevaluated one spends a simulation."""
+        count, visits = jnp.maximum(candidates, 1)[:, None], visits[:, None]
+        halved = count >> jax.lax.iota("int32", most.bit_length())[None]
+        alive = jnp.maximum(halved, jnp.minimum(count, 2))
+        phases = jnp.maximum(32 - jax.lax.clz(count - 1), 1)
+        budget = simulations - (visits == 0).astype(jnp.int32)
+        sweeps = jnp.maximum(budget // (phases * alive), 1)
+        spent, swept = (jax.lax.cumsum(x, 1) - x for x in (sweeps * alive, sweeps))
+        return cls(jnp.maximum(visits, 1) + spent, alive, swept)
+
+    def due(self, visits: Int[Array, "*lane 1"]) -> Int[Array, "*lane 1"]:
+        """The next simulation goes to a root edge that has had this many in this search."""
+        begun = self.start <= visits
+        start, alive, sweeps = reduce_together(
+            ("max", jnp.where(begun, self.start, 0)),
+            ("min", jnp.where(begun, self.alive, self.alive[..., :1])),
+            ("max", jnp.where(begun, self.earlier_sweeps, 0)),
+        )
+        return sweeps + jax.lax.div(visits - start, alive)
 
 
 @jax.tree_util.register_dataclass
@@ -105,13 +120,10 @@ class GumbelRule(Rule):
 
     transform: QTransform
     noise: Float[Array, "T K"]
-    candidates: Int[Array, "T"]
+    halving: Halving
     earlier_visits: Int[Array, "T K"]
     """What the root's edges had before this search, which halving does not count."""
-    earlier_root_visits: Int[Array, "T"]
-    was_evaluated: Bool[Array, "T"]
     most_considered: int = dataclasses.field(metadata={"static": True})
-    simulations: int = dataclasses.field(metadata={"static": True})
     resample: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether `1 / sqrt(visits)` of a node's visits follow its prior, below the root.
 
@@ -132,31 +144,19 @@ class GumbelRule(Rule):
         """The rule for `simulations` more, of which an unevaluated root takes one."""
         most_considered = min(most_considered, legal.shape[-1])
         candidates = jnp.minimum(legal.sum(-1, dtype=jnp.int32), most_considered)
-        visits = tree.visits[:, 0]
-        earlier = root_edges(tree).visits, jnp.maximum(visits, 1), visits > 0
-        return cls(transform, noise, candidates, *earlier, most_considered, simulations)
+        halving = Halving.of(candidates, most_considered, tree.visits[:, 0], simulations)
+        return cls(transform, noise, halving, root_edges(tree).visits, most_considered)
 
-    def _due(self, root_visits: Int[Array, "*lane"]) -> Int[Array, "*lane"]:
-        """The next simulation goes to a root edge that has had this many in this search."""
-        budgets = max(self.simulations - 1, 1), self.simulations
-        tables = [_halving_schedule(self.most_considered, n) for n in budgets]
-        schedule = np.concatenate(
-            [np.pad(tables[0], [(0, 0), (0, budgets[1] - budgets[0])]), tables[1]]
-        )
-        row = self.candidates + self.was_evaluated.astype(jnp.int32) * len(tables[0])
-        done = root_visits - self.earlier_root_visits
-        return lanes.read(jnp.asarray(schedule), row, jnp.clip(done, 0, self.simulations - 1))
-
-    def _contest(self, node: Node, logits: Array, visits: Int[Array, "*lane"]) -> Array:
+    def _contest(self, node: Node, logits: Array, visits: Int[Array, "*lane 1"]) -> Array:
         """The scores of the root edges that have had this many visits in this search."""
-        eligible = node.edges.visits - self.earlier_visits == visits[..., None]
+        eligible = node.edges.visits - self.earlier_visits == visits
         return jnp.where(eligible & node.edges.legal, self.noise + logits, -jnp.inf)
 
     def score(self, node: Node) -> Float[Array, "*lane K"]:
         edges, sigma = node.edges, self.transform(node)
 
         def at_root() -> Array:
-            due = self._due(node.visits[..., 0].astype(jnp.int32))
+            due = self.halving.due(node.visits.astype(jnp.int32))
             return self._contest(node, _prior_logits(edges.prior) + sigma, due)
 
         def below_root() -> Array:
@@ -189,7 +189,7 @@ class GumbelRule(Rule):
         """The edge that won the halving, and the improved policy."""
         node = root_node(tree)
         logits = _prior_logits(node.edges.prior) + self.transform(node)
-        most = (node.edges.visits - self.earlier_visits).max(-1)
+        most = (node.edges.visits - self.earlier_visits).max(-1, keepdims=True)
         edge = jnp.argmax(self._contest(node, logits, most), -1).astype(jnp.int32)
         return edge, jnp.maximum(masked_prior(logits, node.edges.legal), 0)
 

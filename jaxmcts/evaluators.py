@@ -17,8 +17,14 @@ from jaxmcts.game import Game
 from jaxmcts.shapes import Array, Float, Int, UInt
 
 
+def _check_not_leaves(game: Any, name: str) -> None:
+    if isinstance(game, Leaves):
+        raise TypeError(f"{name} makes an evaluator: give the search {name}(game)")
+
+
 def uniform_evaluator(game: Game) -> Evaluator:
     """Equal priors and the value 0, so that a search learns from rewards alone."""
+    _check_not_leaves(game, "uniform_evaluator")
     players = () if game.num_players <= 2 else (game.num_players,)
 
     def evaluate(leaves: Leaves) -> tuple[Array, Array]:
@@ -51,6 +57,7 @@ def rollout_evaluator(game: Game, *, num_rollouts: int = 1, max_steps: int = 100
         num_rollouts: Games played from each leaf.
         max_steps: Steps after which a game is left, with the rewards that it has paid so far.
     """
+    _check_not_leaves(game, "rollout_evaluator")
     model, uniform = GameModel(game), uniform_evaluator(game)
     count = count_option("num_rollouts", num_rollouts)
     max_steps = count_option("max_steps", max_steps)

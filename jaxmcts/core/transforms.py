@@ -63,7 +63,7 @@ def _split(tree: Any, groups: int) -> Any:
 
 def _row_major(table: Array) -> Array:
     """Pins the layout. Around an axis of 1 XLA picks another, and copies to it in every step."""
-    if table.ndim < 3 or table.shape[1] > 1 or jnp.issubdtype(table.dtype, jax.dtypes.prng_key):
+    if table.ndim < 3 or 1 not in table.shape or jnp.issubdtype(table.dtype, jax.dtypes.prng_key):
         return table
     return with_layout_constraint(table, Layout(tuple(range(table.ndim))))
 
@@ -96,9 +96,9 @@ def fold_vmap(
             functions = arguments[1:]
             if rows_in_order:
                 functions = tuple(f.grouped(size, m) for f, m in zip(functions, mapped[1:]))
-            result = _split(folded(longer, *functions), size)
-            if not shared and jax.default_backend() == "cpu":
-                result = jax.tree.map(_row_major, result)
+            # A call without functions is one step of its caller's loop, as in the pool.
+            pin = _row_major if not shared and jax.default_backend() == "cpu" else lambda x: x
+            result = jax.tree.map(pin, _split(folded(jax.tree.map(pin, longer), *functions), size))
         return result, jax.tree.map(lambda _: True, result)
 
     return folded(batch, *shared)

@@ -23,12 +23,12 @@ from harness import (
     run,
     strict,
     three_searches,
-    whole_table_copies,
     with_roots,
 )
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
+from programs import whole_table_copies
 
 import jaxmcts
 from jaxmcts.games import Pig

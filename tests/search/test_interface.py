@@ -271,3 +271,10 @@ def test_the_principal_variation_is_a_path_to_a_leaf(name):
         for action in line[line >= 0]:
             node = children(result.tree, t, node)[action]
         assert not children(result.tree, t, node)
+
+
+@pytest.mark.parametrize("maker", [jaxmcts.uniform_evaluator, jaxmcts.rollout_evaluator])
+def test_an_evaluators_maker_is_not_taken_for_an_evaluator(maker):
+    _, toy = random_toy()
+    with pytest.raises(TypeError, match=rf"give the search {maker.__name__}\(game\)"):
+        jaxmcts.puct(toy.game, maker, toy.roots, jax.random.key(0), num_simulations=2)

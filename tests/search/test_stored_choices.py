@@ -17,9 +17,9 @@ from harness import (
     random_toy,
     run,
     strict,
-    whole_table_copies,
 )
 from numpy.testing import assert_array_equal
+from programs import whole_table_copies
 from toys import Position, end
 
 import jaxmcts

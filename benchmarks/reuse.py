@@ -13,8 +13,8 @@ import numpy as np
 import jaxmcts
 from benchmarks.timing import print_table
 from jaxmcts.games import ConnectFour
-from jaxmcts.training import load_evaluator
-from jaxmcts.training.arena import RANDOM, MatchResult, Table, referee
+from jaxmcts.training import MatchResult, load_evaluator
+from jaxmcts.training.table import RANDOM, Table, referee
 
 GAME, CELLS = ConnectFour(), 42
 

@@ -55,7 +55,7 @@ class Choices(NamedTuple):
     """The only edges that the roots can choose, and the rule for rows of those."""
 
 
-def first_choices(tree: Tree, rule: Rule) -> Choices:
+def first_choices(tree: Tree, rule: Rule, chance: bool) -> Choices:
     """For trees that hold only their roots. No choice is made yet."""
     zeros, shape = jnp.zeros_like(tree.visits), (*tree.visits.shape, _SHORT)
     stale = jnp.zeros(zeros.size + 1, jnp.int32), jnp.int32(0)
@@ -63,7 +63,7 @@ def first_choices(tree: Tree, rule: Rule) -> Choices:
     if tree.prior.shape[-1] < _WIDE or jax.default_backend() != "cpu":
         return choices
     links, priors = jnp.zeros(shape, jnp.int32), jnp.full(shape, NO_EDGE, jnp.float32)
-    shortlist = jax.eval_shape(rule.shortlist, tree)
+    shortlist = None if chance else jax.eval_shape(rule.shortlist, tree)  # Or it cuts outcomes.
     return choices._replace(
         short=ShortRows(links - 1, links, priors, zeros, stale),
         shortlist=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shortlist),

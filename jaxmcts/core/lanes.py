@@ -113,9 +113,8 @@ def _count(
     start: Any, stop: Any, step: Callable[[Carry, Array], Carry], carry: Carry, stride: int = 1
 ) -> Carry:
     first = vary(jnp.asarray(start, jnp.int32), carry)
-    return loop(lambda c: c[0] < stop, lambda c: (c[0] + stride, step(c[1], c[0])), (first, carry))[
-        1
-    ]
+    body = lambda c: (c[0] + stride, step(c[1], c[0]))  # noqa: E731
+    return loop(lambda c: c[0] < stop, body, (first, carry))[1]
 
 
 def _opaque(stop: Any) -> Any:

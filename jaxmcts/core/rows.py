@@ -10,7 +10,11 @@ from jaxmcts.core.transforms import vary
 from jaxmcts.shapes import Array, Float, Int
 
 _OPERATIONS = {"sum": lax.add, "max": lax.max, "min": lax.min}
-_NEUTRAL = {"sum": 0, "max": -(2**31), "min": 2**31 - 1}
+
+
+def _neutral(name: str, dtype: Any) -> np.ndarray:
+    top = np.inf if jnp.issubdtype(dtype, np.floating) else np.iinfo(dtype).max
+    return np.asarray({"sum": 0, "max": -top, "min": top}[name], dtype)
 
 
 def _flip(bits: Array) -> Array:
@@ -30,7 +34,7 @@ def reduce_together(*requests: tuple[str, Float[Array, "... K"]]) -> list[Float[
         _flip(lax.bitcast_convert_type(x, np.int32)) if rank else x
         for x, rank in zip(arrays, ranked)
     )
-    starts = tuple(np.asarray(_NEUTRAL[name], x.dtype) for name, x in zip(names, arrays))
+    starts = tuple(_neutral(name, x.dtype) for name, x in zip(names, arrays))
 
     def combine(left: Any, right: Any) -> tuple[Array, ...]:
         return tuple(_OPERATIONS[name](a, b) for name, a, b in zip(names, left, right))

@@ -41,7 +41,7 @@ def simulate(
     target = jnp.where(over, 0, tree.visits[:, 0] + num_simulations)
     seeds, choices = engine.seeds_of(keys), None
     if fresh and slots == 1 and loop_fn is lax.fori_loop:
-        choices = first_choices(tree, rule)
+        choices = first_choices(tree, rule, chance)
     roots_known = 1 - tree.visits[:, 0].max()  # The calls until new roots have been evaluated.
 
     def quota(tree: Tree) -> Array:

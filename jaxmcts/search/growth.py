@@ -39,10 +39,13 @@ def grow(
     rule: Rule,
     keys: Key[Array, "T"],
     num_simulations: int,
-    roots: Any,
+    fresh: bool,
     slots: int = 1,
 ) -> tuple[Tree, Growth]:
-    """Adds simulations to the trees, with up to `slots` leaves of each in one evaluator call."""
+    """Adds simulations to the trees, with up to `slots` leaves of each in one evaluator call.
+
+    `fresh` says that they were planted for this search.
+    """
     padding = model.padding()
 
     def expand(state: Any, action: Array, keys: Array, _: Array) -> tuple[Arrival, Evaluation]:
@@ -57,16 +60,8 @@ def grow(
 
     def batched(batch: Any, expand: Captured) -> tuple[Tree, Int[Array, "T"]]:
         tree, rule, keys = batch
-        tree, calls = simulate(
-            tree,
-            rule,
-            expand,
-            keys,
-            num_simulations,
-            fresh=not isinstance(roots, Tree),
-            slots=slots,
-            chance=chance,
-        )
+        options: Any = dict(fresh=fresh, slots=slots, chance=chance)
+        tree, calls = simulate(tree, rule, expand, keys, num_simulations, **options)
         return tree, jnp.broadcast_to(calls, keys.shape)
 
     batch = vary(tree, captured), rule, keys

@@ -249,6 +249,7 @@ def gumbel(
     considered = count_option("max_considered_actions", max_considered_actions)
     check_range("gumbel_scale", gumbel_scale)
     batch, roots = flatten_roots(model, roots)
+    fresh = not isinstance(roots, Tree)
 
     def search(roots: Any, keys: Keys, scale: Array, transform: CompletedQ) -> SearchResult:
         tree = starting_tree(model, roots, num_simulations, capacity)
@@ -256,7 +257,7 @@ def gumbel(
         noise = scale[:, None] * gumbel_noise(keys.noise, legal)
         rule = GumbelRule.start(tree, transform, noise, legal, considered, num_simulations)
         rule = dataclasses.replace(rule, resample=model.extras.is_chance is not None)
-        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations, roots)
+        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations, fresh)
         return summarize(tree, game.num_actions, *rule.decide(tree), *growth)
 
     options = (

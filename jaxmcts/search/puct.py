@@ -14,7 +14,7 @@ from jaxmcts.core.model import GameModel
 from jaxmcts.core.noise import Exploration, Keys, RootNoise, noisy_prior, root_mask
 from jaxmcts.core.result import SearchResult, draw_edge, restore, summarize, visit_shares
 from jaxmcts.core.rules import Node, Rule
-from jaxmcts.core.tree import root_edges
+from jaxmcts.core.tree import Tree, root_edges
 from jaxmcts.game import Game
 from jaxmcts.search.growth import grow, starting_tree
 from jaxmcts.shapes import Array, Float
@@ -106,6 +106,7 @@ def puct(
     num_simulations = count_option("num_simulations", num_simulations)
     slots = min(count_option("leaves_per_call", leaves_per_call), num_simulations)
     batch, roots = flatten_roots(model, roots)
+    fresh = not isinstance(roots, Tree)
     rule = PuctRule.of(batch, c_puct, first_play, virtual_loss)
     exploration = Exploration.of(batch, temperature, dirichlet_fraction, dirichlet_alpha)
 
@@ -113,7 +114,7 @@ def puct(
         tree = starting_tree(model, roots, num_simulations, capacity)
         noise = exploration.noise(keys.noise, root_mask(model, tree))
         rule = dataclasses.replace(rule, noise=noise)
-        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations, roots, slots)
+        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations, fresh, slots)
         edges = root_edges(tree)
         prior = noisy_prior(edges.prior, noise)
         policy = visit_shares(edges.visits, prior)

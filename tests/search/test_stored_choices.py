@@ -17,6 +17,7 @@ from harness import (
     random_toy,
     run,
     strict,
+    with_roots,
 )
 from numpy.testing import assert_array_equal
 from programs import whole_table_copies
@@ -28,9 +29,13 @@ P = jax.sharding.PartitionSpec
 OPTIONS = {"puct": dict(dirichlet_fraction=0.25), "gumbel": dict(max_considered_actions=2)}
 
 
-def wide_toy():
-    """Nodes of 1 to 20 legal actions, or of up to 18 outcomes."""
-    return random_toy(3, 20, num_outcomes=18, discount=0.9)[1]
+def wide_toy(chance):
+    """Nodes of 1 to 20 legal actions. With chance, of up to 18 outcomes, at some roots too."""
+    toy = random_toy(3, 20, num_outcomes=18 * chance, discount=0.9)[1]
+    if not chance:
+        return toy
+    lotteries = np.flatnonzero(toy.tables.odds.any(-1))[:8]
+    return with_roots(toy, np.int32([*lotteries, *toy.roots[8:]]))
 
 
 def search(name, toy, roots, key):
@@ -39,17 +44,25 @@ def search(name, toy, roots, key):
 
 
 @functools.cache
-def scored_on_the_way_down(name):
-    toy = wide_toy()
+def scored_on_the_way_down(name, chance):
+    toy = wide_toy(chance)
     return jax.device_get(
         search(name, toy, jaxmcts.new_tree(toy.game, toy.roots, capacity=1), keys())
     )
 
 
-@pytest.mark.parametrize(("name", "lockstep"), [("puct", False), ("gumbel", False), ("puct", True)])
-def test_short_rows_grow_the_same_trees(name, lockstep):
+@pytest.mark.parametrize(
+    ("name", "chance", "lockstep"),
+    [
+        ("puct", True, False),
+        ("puct", True, True),
+        ("gumbel", True, False),
+        ("gumbel", False, False),
+    ],
+)
+def test_short_rows_grow_the_same_trees(name, chance, lockstep):
     """They run under shard_map, with 64 bits and strict promotion."""
-    toy, expected = wide_toy(), scored_on_the_way_down(name)
+    toy, expected = wide_toy(chance), scored_on_the_way_down(name, chance)
     specs = dict(mesh=one_device(), in_specs=(P(), P("x"), P("x")), out_specs=P("x"))
     with in_lockstep(lockstep), strict():
         call = jax.jit(jax.shard_map(functools.partial(search, name), **specs))

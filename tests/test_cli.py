@@ -105,7 +105,7 @@ def test_the_expected_line_stops_at_chance(cli):
         ("search connect-four --moves 4455667 --network uniform", "the game is over"),
         ("search connect-four --moves 44556671", "move 8: the game is already over"),
         ("search cli_nim:Nim:stones=7 --moves 3", "3 is not an id from 0 to 2"),
-        ("search cli_nim:Nim:stones=7 --moves a1", "moves are action ids"),
+        ("search cli_nim.py:Nim:stones=7 --moves a1", "moves are action ids"),
         ("search connect-four -n 0", "expected a whole number from 1"),
         ("search connect-four -n 1,000,000,000", "the limit is 4"),
         ("search connect-four --rounds 4", "puct takes no rounds: add --search rmcts"),

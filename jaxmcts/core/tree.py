@@ -190,9 +190,9 @@ def of_children(table: Array, t: Array, child: Int[Array, "*lane K"]) -> Array:
     """A node field for each edge's child, and 0 where there is none."""
     # XLA flattens a gather's indices, and finds an edge's place again by division. Lanes come in
     # powers of two more often than edges do.
-    values = read(table, t[None], jnp.moveaxis(jnp.maximum(child, 0), -1, 0))
+    values = read(table, t[None], jnp.moveaxis(abs(child), -1, 0))
     values = jnp.moveaxis(values, 0, t.ndim)
-    # A product, since a CPU would branch on a selection.
+    # `abs` and a product, since a CPU would branch on `maximum` or a selection.
     present = (child > 0).astype(values.dtype)
     return values * jnp.expand_dims(present, range(child.ndim, values.ndim))
 

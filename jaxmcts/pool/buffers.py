@@ -10,6 +10,13 @@ Spec = dict[str, dict[str, Any]]
 """`{name: {"shape": tuple, "dtype": np.dtype}}`."""
 
 
+def _lack(array: np.ndarray) -> str:
+    flags = array.flags
+    return (
+        "writable" if not flags.writeable else "aligned" if flags.c_contiguous else "C-contiguous"
+    )
+
+
 def check_buffers(buffers: Mapping[str, np.ndarray], spec: Spec) -> None:
     """Raises `ValueError` unless every array of `spec` can be written, and no two overlap."""
     if missing := [name for name in spec if name not in buffers]:
@@ -19,12 +26,15 @@ def check_buffers(buffers: Mapping[str, np.ndarray], spec: Spec) -> None:
     for name, array in buffers.items():
         if not isinstance(array, np.ndarray):
             raise ValueError(f"buffer {name} must be a NumPy array, not {type(array).__name__}")
-        for quality, expected in spec[name].items():
-            if (found := getattr(array, quality)) != expected:
-                raise ValueError(f"buffer {name} must have {quality} {expected}, but has {found}")
-        for quality, flag in (("writable", "W"), ("C-contiguous", "C"), ("aligned", "A")):
-            if not array.flags[flag]:  # type: ignore[index]
-                raise ValueError(f"buffer {name} must be {quality}")
+        shape, dtype = spec[name]["shape"], spec[name]["dtype"]
+        if array.shape != shape:
+            raise ValueError(f"buffer {name} must have shape {shape}, but has {array.shape}")
+        if array.dtype != dtype:
+            raise ValueError(f"buffer {name} must have dtype {dtype}, but has {array.dtype}")
+        if not array.flags.carray:
+            raise ValueError(f"buffer {name} must be {_lack(array)}")
+    if len({id(array) for array in buffers.values() if array.flags.owndata}) == len(buffers):
+        return
     for first, second in itertools.combinations(buffers, 2):
         if np.may_share_memory(buffers[first], buffers[second]):  # Exact for contiguous arrays.
             raise ValueError(f"buffers {first} and {second} overlap")

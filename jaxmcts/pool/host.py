@@ -26,6 +26,8 @@ Arrays = dict[str, np.ndarray]
 # Each doubling recompiles, so trees start as large as this allows.
 _FIRST_NODES, _FIRST_BYTES = 1024, 2**24
 
+_PACKED = "to_play legal_action_count total_legal_action_count action_truncated tree_id".split()
+
 _FAULTS = {
     Fault.NOT_PENDING: "is unknown or stale: it is not a pending leaf",
     Fault.REPEATED: "is repeated",
@@ -38,23 +40,28 @@ _cancel, _abort = _donating(backup.cancel_leaves), _donating(backup.abort_search
 _advance, _read_roots = _donating(roots.advance), jax.jit(roots.root_policy)
 
 
+def _named(chosen: selection.Selection) -> dict[str, Array]:
+    fields = chosen.leaves._asdict() | {"leaf_id": chosen.leaf_id, "tree_id": chosen.tree_id}
+    del fields["state"], fields["key"]
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): array
+        for path, array in jax.tree.leaves_with_path(fields)
+    }
+
+
 @_donating
 def _select(pool: Pool, answer: Any, limit: Array) -> tuple[Pool, dict[str, Array], Array]:
     """Backs up an answer, which may be all padding, and selects.
 
     Returns:
-        The pool, the leaves by name, and their count beside the most nodes that a tree needs.
+        The pool, the leaves by name, and a row for each of `_PACKED`, for their count and for the
+        most nodes that a tree needs. Every array more would add to the cost of a dispatch.
     """
     pool = when(answer[0][0].any(), lambda p, _: backup.expand_and_backup(p, *answer)[0], pool)
     pool, chosen = selection.select_leaves(pool, limit)
-    fields = chosen.leaves._asdict() | {"leaf_id": chosen.leaf_id, "tree_id": chosen.tree_id}
-    del fields["state"], fields["key"]
-    named = {
-        jax.tree_util.keystr(path, simple=True, separator="/"): array
-        for path, array in jax.tree.leaves_with_path(fields)
-    }
-    most = state.search_stats(pool).reserved_node_count.max()
-    return pool, named, jnp.stack([chosen.live.sum(dtype=jnp.int32), most])
+    named, most = _named(chosen), state.search_stats(pool).reserved_node_count.max()
+    rows = [*map(named.pop, _PACKED), chosen.live.sum(dtype=jnp.int32), most]
+    return pool, named, jnp.stack([jnp.full_like(chosen.tree_id, row) for row in rows])
 
 
 def _fetch(arrays: Any) -> Any:
@@ -205,8 +212,10 @@ class MctsPool:
         self._make_room()
         self._pool, *results = _select(self._pool, self._answer, np.int32(min(limit, self._rows)))
         self._answer = self._no_answer
-        named, counts = _fetch(results)
-        count, self._most_nodes = counts.tolist()
+        named, packed = _fetch(results)
+        count, self._most_nodes = packed[-2:, 0].tolist()
+        named |= zip(_PACKED, packed)
+        named["action_truncated"] = named["action_truncated"] != 0
         named["leaf_id"] = np.ascontiguousarray(named["leaf_id"]).view(np.uint64)[:, 0]
         self._latest = named["leaf_id"][:count].tobytes()
         named["player_count"] = np.full(count, self.num_players, np.int32)
@@ -226,7 +235,7 @@ class MctsPool:
 
     @functools.cached_property
     def _leaf_types(self) -> dict[str, Any]:
-        named = _select.eval_shape(self._pool, self._no_answer, np.int32(0))[1]
+        named = jax.eval_shape(lambda pool: _named(selection.select_leaves(pool)[1]), self._pool)
         return named | {"leaf_id": np.zeros(0, np.uint64)}
 
     def leaf_batch_spec(self, max_leaves: int | None = None) -> Spec:

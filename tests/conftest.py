@@ -8,6 +8,16 @@ import pytest
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share compiled programs go to one worker: a folder's, or a file's."""
+    for item in items:
+        shares = item.path.parent.name in ("search", "pool", "training")
+        item.add_marker(
+            pytest.mark.xdist_group(item.path.parent.name if shares else item.path.stem)
+        )
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of outside data, which is not part of the repository."""

@@ -161,7 +161,7 @@ class GumbelRule(Rule):
 
         def below_root() -> Array:
             visits, possible = edges.visits.astype(jnp.float32), edges.prior > 0
-            masked = jnp.where(possible, sigma, _LOWEST_LOGIT)
+            masked = jnp.where(possible, sigma, -1e37)  # Below a Q of any scale.
             top, count = reduce_together(("max", masked), ("sum", visits))
             weights = jnp.maximum(edges.prior, 0) * jnp.exp(masked - top)
             policy = weights * (1 / jnp.maximum(reduce_one("sum", weights), _TINY))

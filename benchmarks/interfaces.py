@@ -16,7 +16,7 @@ import jaxmcts.muzero
 from benchmarks import setups
 from benchmarks.peer import game_as_model, measure_variants, policy_on_game
 from benchmarks.timing import measure
-from jaxmcts.core.model import GameModel
+from jaxmcts.models.game import GameModel
 from jaxmcts.training import Settings
 
 SEARCHES = ("puct", "rmcts", "gumbel")

@@ -5,7 +5,7 @@ import jax
 import jaxmcts
 from benchmarks import setups
 from benchmarks.timing import measure, print_table
-from jaxmcts.core.model import GameModel
+from jaxmcts.models.game import GameModel
 
 
 def run(search, setup, roots, simulations, moves=8, **options):

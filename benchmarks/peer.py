@@ -11,8 +11,8 @@ import mctx
 from mctx._src import search as mctx_search
 
 from benchmarks.timing import Measurement, measure
-from jaxmcts.core.lanes import keep
-from jaxmcts.core.model import GameModel
+from jaxmcts.models.game import GameModel
+from jaxmcts.xla.loops import keep
 
 
 @jax.vmap

@@ -12,9 +12,9 @@ import numpy as np
 
 import jaxmcts
 from benchmarks.timing import print_table
+from jaxmcts.arena.table import RANDOM, Table, referee
 from jaxmcts.games import ConnectFour
 from jaxmcts.training import MatchResult, load_evaluator
-from jaxmcts.training.table import RANDOM, Table, referee
 
 GAME, CELLS = ConnectFour(), 42
 

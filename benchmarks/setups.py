@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxmcts
-from jaxmcts.core.model import GameModel
 from jaxmcts.games import load_game
+from jaxmcts.models.game import GameModel
 from jaxmcts.training import load_evaluator
 from jaxmcts.training.network import Architecture, as_evaluator
 from jaxmcts.training.selfplay import SelfPlay, random_step

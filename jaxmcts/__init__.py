@@ -1,20 +1,20 @@
 """Functional tree search for JAX."""
 
 from jaxmcts import pool
+from jaxmcts.algorithms.belief import belief_search
+from jaxmcts.algorithms.gumbel import gumbel
+from jaxmcts.algorithms.posterior import regularized_posterior, softmax_posterior
+from jaxmcts.algorithms.puct import puct
+from jaxmcts.algorithms.rmcts import rmcts
 from jaxmcts.conformance import check_game
-from jaxmcts.core.leaves import Evaluator, Leaves
-from jaxmcts.core.posterior import regularized_posterior, softmax_posterior
-from jaxmcts.core.result import SearchResult, Stats, Status
-from jaxmcts.core.tree import Tree
+from jaxmcts.engine.reuse import advance, new_tree
 from jaxmcts.evaluators import rollout_evaluator, uniform_evaluator
 from jaxmcts.game import Game
 from jaxmcts.inspection import principal_variation, search_memory, tree_bytes
+from jaxmcts.leaves import Evaluator, Leaves
 from jaxmcts.pool.host import MctsPool
-from jaxmcts.search.belief import belief_search
-from jaxmcts.search.gumbel import gumbel
-from jaxmcts.search.puct import puct
-from jaxmcts.search.reuse import advance, new_tree
-from jaxmcts.search.rmcts import rmcts
+from jaxmcts.result import SearchResult, Stats, Status
+from jaxmcts.tree import Tree
 from jaxmcts.truncation import Truncation, truncate_actions, truncation_backend
 from jaxmcts.view import view_tree
 

@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmcts.core.checks import count_option
-from jaxmcts.core.engine import seeds_of
-from jaxmcts.core.lanes import keep
-from jaxmcts.core.leaves import Evaluator, Leaves
-from jaxmcts.core.model import GameModel
-from jaxmcts.core.rows import best, mix_bits, own_value, unit_interval
-from jaxmcts.core.transforms import anywhere, loop
-from jaxmcts.core.tree import CHANCE, TERMINAL, has
+from jaxmcts.checks import count_option
+from jaxmcts.engine.pending import seeds_of
 from jaxmcts.game import Game
+from jaxmcts.leaves import Evaluator, Leaves
+from jaxmcts.models.game import GameModel
 from jaxmcts.shapes import Array, Float, Int, UInt
+from jaxmcts.tree import CHANCE, TERMINAL, has
+from jaxmcts.xla.loops import keep
+from jaxmcts.xla.reductions import best, mix_bits, own_value, unit_interval
+from jaxmcts.xla.transforms import anywhere, loop
 
 
 def _check_not_leaves(game: Any, name: str) -> None:

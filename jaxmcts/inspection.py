@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmcts.core.batch import Batch
-from jaxmcts.core.checks import count_option
-from jaxmcts.core.lanes import read
-from jaxmcts.core.leaves import Evaluator
-from jaxmcts.core.model import GameModel
-from jaxmcts.core.result import SearchResult
-from jaxmcts.core.tree import BY_PRIOR, CHANCE, PROVEN, action_of, edges_of, has
+from jaxmcts.batch import Batch
+from jaxmcts.checks import count_option
 from jaxmcts.game import Game
+from jaxmcts.leaves import Evaluator
+from jaxmcts.models.game import GameModel
+from jaxmcts.result import SearchResult
 from jaxmcts.shapes import Array, Int
+from jaxmcts.tree import BY_PRIOR, CHANCE, PROVEN, action_of, edges_of, has
+from jaxmcts.xla.loops import read
 
 
 def principal_variation(result: SearchResult, max_length: int = 32) -> Int[Array, "... max_length"]:

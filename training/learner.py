@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmcts.core.leaves import Evaluator
 from jaxmcts.game import Game, State
+from jaxmcts.leaves import Evaluator
 from jaxmcts.shapes import Array, Bool, Float, Int
 from jaxmcts.training import replay
 from jaxmcts.training.module import ResidualNetwork

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxmcts.core.leaves import Evaluator, Leaves
+from jaxmcts.leaves import Evaluator, Leaves
 from jaxmcts.shapes import Array, Float, Int
 
 Params = dict[str, Array]

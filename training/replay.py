@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcts.core.model import GameModel
 from jaxmcts.game import State
+from jaxmcts.models.game import GameModel
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 
 

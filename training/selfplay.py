@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcts.core.lanes import keep
-from jaxmcts.core.leaves import Evaluator
-from jaxmcts.core.model import GameModel, Probe, conform
-from jaxmcts.core.result import SearchResult, Status
-from jaxmcts.core.transforms import vary
 from jaxmcts.game import State
+from jaxmcts.leaves import Evaluator
+from jaxmcts.models.game import GameModel, Probe, conform
+from jaxmcts.result import SearchResult, Status
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 from jaxmcts.training.network import rotate
 from jaxmcts.training.replay import Examples
 from jaxmcts.truncation import truncate_actions
+from jaxmcts.xla.loops import keep
+from jaxmcts.xla.transforms import vary
 
 
 class Transition(NamedTuple):

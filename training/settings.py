@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 
 import jaxmcts
-from jaxmcts.core.checks import check_range, count_option
-from jaxmcts.core.model import GameModel
-from jaxmcts.core.result import SearchResult
+from jaxmcts.checks import check_range, count_option
 from jaxmcts.game import Game
+from jaxmcts.models.game import GameModel
+from jaxmcts.result import SearchResult
 from jaxmcts.training.network import Architecture
 from jaxmcts.training.selfplay import SelfPlay, random_step
 

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxmcts.checks import check_range, count_option
 from jaxmcts.conformance import ConformanceError, check_game
-from jaxmcts.core.checks import check_range, count_option
-from jaxmcts.core.leaves import Evaluator
 from jaxmcts.game import Game
+from jaxmcts.leaves import Evaluator
 from jaxmcts.training import arena
 from jaxmcts.training.folder import RunFolder, read_metrics, replacing
 from jaxmcts.training.learner import Learner

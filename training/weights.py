@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import jax
 import numpy as np
 
-from jaxmcts.core.leaves import Evaluator
 from jaxmcts.game import Game
 from jaxmcts.games import ConnectFour, DotsAndBoxes, Othello
+from jaxmcts.leaves import Evaluator
 from jaxmcts.training.network import Architecture, Params, as_evaluator
 
 FORMAT = 1

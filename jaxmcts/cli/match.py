@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
+from jaxmcts.arena import match
 from jaxmcts.cli import options
 from jaxmcts.games import load_game
-from jaxmcts.training.arena import match
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

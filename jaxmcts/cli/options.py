@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import jaxmcts
 from jaxmcts import training
+from jaxmcts.arena.agent import Agent, random_agent
 from jaxmcts.game import Game, extras
-from jaxmcts.training.agent import Agent, random_agent
 
 SEARCHES: dict[str, Callable[..., jaxmcts.SearchResult]] = {
     "puct": jaxmcts.puct,

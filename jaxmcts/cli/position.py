@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcts.core.model import GameModel
-from jaxmcts.core.result import SearchResult, Status
-from jaxmcts.core.tree import CHANCE, TERMINAL
+from jaxmcts.arena.agent import Agent
 from jaxmcts.game import Game, State, extras
 from jaxmcts.inspection import principal_variation
+from jaxmcts.models.game import GameModel
+from jaxmcts.result import SearchResult, Status
 from jaxmcts.shapes import Array, Bool, Float, Int
-from jaxmcts.training.agent import Agent
+from jaxmcts.tree import CHANCE, TERMINAL
 from jaxmcts.view import one_tree
 
 

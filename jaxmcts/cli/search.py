@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxmcts.cli import options
 from jaxmcts.cli.position import analyse, replay
-from jaxmcts.core.tree import CHANCE
 from jaxmcts.game import extras
 from jaxmcts.games import load_game
+from jaxmcts.tree import CHANCE
 from jaxmcts.view import board_text, nodes_along
 
 _ROWS = 10

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcts.core.allocation import Allocation
-from jaxmcts.core.lanes import keep
-from jaxmcts.core.simulation import simulate
-from jaxmcts.core.transforms import capture, fold_vmap, vary
-from jaxmcts.core.tree import TERMINAL, Arrival, Evaluation, Tree, has, plant
+from jaxmcts.algorithms.adaptive_rmcts import Allocation
+from jaxmcts.algorithms.rmcts import recurse
+from jaxmcts.engine.simulation import simulate
+from jaxmcts.models.learned import Model, Step
 from jaxmcts.muzero.interface import LoopFn
-from jaxmcts.muzero.model import Model, Step
-from jaxmcts.search.rmcts import recurse
 from jaxmcts.shapes import Array, Float, Int, Key
+from jaxmcts.tree import TERMINAL, Arrival, Evaluation, Tree, has, plant
+from jaxmcts.xla.loops import keep
+from jaxmcts.xla.transforms import capture, fold_vmap, vary
 
 
 def evaluated_roots(roots: Step, num_simulations: int) -> Tree:

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxmcts.core import tree as trees
-from jaxmcts.core.allocation import Allocation
-from jaxmcts.core.batch import Batch, run_flat
-from jaxmcts.core.checks import check_range, count_option
-from jaxmcts.core.engine import seeds_of
-from jaxmcts.core.noise import Exploration, Keys, noisy_prior
-from jaxmcts.core.posterior import regularized_posterior
-from jaxmcts.core.result import draw_edge, visit_shares
-from jaxmcts.core.rows import mix_bits, unit_interval
+from jaxmcts import tree as trees
+from jaxmcts.algorithms.adaptive_rmcts import Allocation
+from jaxmcts.algorithms.gumbel import GumbelRule, QTransform
+from jaxmcts.algorithms.muzero import AfterstateRule, MuZeroRule
+from jaxmcts.algorithms.posterior import regularized_posterior
+from jaxmcts.batch import Batch, run_flat
+from jaxmcts.checks import check_range, count_option
+from jaxmcts.engine.pending import seeds_of
+from jaxmcts.models.learned import Model, Step, StochasticModel, read_roots
 from jaxmcts.muzero.growth import evaluated_roots, grow, grow_recursively
 from jaxmcts.muzero.interface import (
     GumbelMuZeroExtraData,
@@ -25,16 +25,16 @@ from jaxmcts.muzero.interface import (
     RecurrentFn,
     RootFnOutput,
 )
-from jaxmcts.muzero.model import Model, Step, StochasticModel, read_roots
 from jaxmcts.muzero.qtransforms import (
     qtransform_by_parent_and_siblings,
     qtransform_completed_by_mix_value,
     resolve,
 )
-from jaxmcts.muzero.rules import AfterstateRule, MuZeroRule
 from jaxmcts.muzero.search_tree import Tree
-from jaxmcts.search.gumbel import GumbelRule, QTransform
+from jaxmcts.noise import Exploration, Keys, noisy_prior
+from jaxmcts.result import draw_edge, visit_shares
 from jaxmcts.shapes import Array, Bool, Float, Key
+from jaxmcts.xla.reductions import mix_bits, unit_interval
 
 
 class _Request(NamedTuple):

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmcts.core.batch import Batch
-from jaxmcts.core.checks import check_range
-from jaxmcts.core.rows import reduce_together
-from jaxmcts.core.rules import Node
+from jaxmcts.algorithms.gumbel import CompletedQ, QTransform
+from jaxmcts.batch import Batch
+from jaxmcts.checks import check_range
 from jaxmcts.muzero.search_tree import Tree
-from jaxmcts.search.gumbel import CompletedQ, QTransform
+from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Float
+from jaxmcts.xla.reductions import reduce_together
 
 
 @jax.tree_util.register_dataclass

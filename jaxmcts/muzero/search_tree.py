@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxmcts.core import tree as trees
-from jaxmcts.core.result import Status, visit_shares
-from jaxmcts.core.rules import Node
-from jaxmcts.core.tree import Edges, has
+from jaxmcts import tree as trees
+from jaxmcts.result import Status, visit_shares
+from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Bool, Float, Int
+from jaxmcts.tree import Edges, has
 
 if TYPE_CHECKING:  # chex does not declare the constructors that it makes.
     from dataclasses import dataclass

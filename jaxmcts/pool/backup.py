@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcts.core import engine
-from jaxmcts.core.lanes import read
-from jaxmcts.core.leaves import check_shape
-from jaxmcts.core.model import GameModel
-from jaxmcts.core.tree import NON_FINITE, has
+from jaxmcts.engine import pending as engine
+from jaxmcts.leaves import check_shape
+from jaxmcts.models.game import GameModel
 from jaxmcts.pool.state import Pool
 from jaxmcts.shapes import Array, Float, Int, UInt
+from jaxmcts.tree import NON_FINITE, has
+from jaxmcts.xla.loops import read
 
 
 class Fault(enum.IntEnum):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxmcts.core.checks import count_option
-from jaxmcts.core.tree import MAX_NODES
+from jaxmcts.checks import count_option
 from jaxmcts.pool.state import Pool
+from jaxmcts.tree import MAX_NODES
 
 
 class Footprint(NamedTuple):

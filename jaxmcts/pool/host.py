@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxmcts.core.checks import check_range, count_option
-from jaxmcts.core.lanes import when
-from jaxmcts.core.model import GameModel
-from jaxmcts.core.tree import Tree
+from jaxmcts.checks import check_range, count_option
 from jaxmcts.game import Game, State
+from jaxmcts.models.game import GameModel
 from jaxmcts.pool import backup, roots, selection, state
 from jaxmcts.pool.backup import Fault
 from jaxmcts.pool.budget import Budget, Footprint
 from jaxmcts.pool.buffers import Spec, check_buffers
 from jaxmcts.pool.state import Pool
 from jaxmcts.shapes import Array
+from jaxmcts.tree import Tree
+from jaxmcts.xla.loops import when
 
 Arrays = dict[str, np.ndarray]
 

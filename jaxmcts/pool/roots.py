@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmcts.core.batch import Batch
-from jaxmcts.core.checks import check_range
-from jaxmcts.core.lanes import keep
-from jaxmcts.core.result import root_value, tempered, visit_shares
-from jaxmcts.core.tree import CHANCE, NO_EDGE, TERMINAL, has, root_edges
+from jaxmcts.batch import Batch
+from jaxmcts.checks import check_range
+from jaxmcts.engine.reuse import can_play, move_roots
 from jaxmcts.pool.backup import abort_search
 from jaxmcts.pool.state import Pool
-from jaxmcts.search.reuse import can_play, move_roots
+from jaxmcts.result import root_value, tempered, visit_shares
 from jaxmcts.shapes import Array, Bool, Float, Int
+from jaxmcts.tree import CHANCE, NO_EDGE, TERMINAL, has, root_edges
+from jaxmcts.xla.loops import keep
 
 
 class RootPolicy(NamedTuple):

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcts.core import engine
-from jaxmcts.core.checks import count_option
-from jaxmcts.core.lanes import keep, read
-from jaxmcts.core.leaves import Leaves
-from jaxmcts.core.model import GameModel, Probe
-from jaxmcts.core.transforms import vary
-from jaxmcts.core.tree import TERMINAL, Arrival, Evaluation
+from jaxmcts.checks import count_option
+from jaxmcts.engine import pending as engine
 from jaxmcts.evaluators import uniform_evaluator
+from jaxmcts.leaves import Leaves
+from jaxmcts.models.game import GameModel, Probe
 from jaxmcts.pool.state import Pool, Slots
 from jaxmcts.shapes import Array, Bool, Int, Key, UInt
+from jaxmcts.tree import TERMINAL, Arrival, Evaluation
+from jaxmcts.xla.loops import keep, read
+from jaxmcts.xla.transforms import vary
 
 
 class Selection(NamedTuple):

@@ -10,19 +10,19 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxmcts.core import engine
-from jaxmcts.core import tree as trees
-from jaxmcts.core.batch import Batch, flatten_roots
-from jaxmcts.core.checks import count_option
-from jaxmcts.core.engine import Pending
-from jaxmcts.core.model import GameModel, Probe
-from jaxmcts.core.noise import Keys
-from jaxmcts.core.transforms import vary
-from jaxmcts.core.tree import MAX_NODES, TERMINAL, Arrival, Tree, has
+from jaxmcts import tree as trees
+from jaxmcts.algorithms.puct import PuctRule
+from jaxmcts.batch import Batch, flatten_roots
+from jaxmcts.checks import count_option
+from jaxmcts.engine import pending as engine
+from jaxmcts.engine.pending import Pending
 from jaxmcts.game import Game
-from jaxmcts.search.growth import starting_tree
-from jaxmcts.search.puct import PuctRule
+from jaxmcts.mcts import starting_tree
+from jaxmcts.models.game import GameModel, Probe
+from jaxmcts.noise import Keys
 from jaxmcts.shapes import Array, Bool, Int, Key, UInt
+from jaxmcts.tree import MAX_NODES, TERMINAL, Arrival, Tree, has
+from jaxmcts.xla.transforms import vary
 
 
 class Slots(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmcts.core.result import SearchResult
-from jaxmcts.core.tree import CHANCE, Tree
 from jaxmcts.game import Game, State, extras
 from jaxmcts.inspection import principal_variation
+from jaxmcts.result import SearchResult
+from jaxmcts.tree import CHANCE, Tree
 
 MAX_NODES = 200_000
 _UNTRIED_SHOWN = 6

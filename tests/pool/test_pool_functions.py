@@ -14,9 +14,9 @@ from pooling import assert_same, compilations, random_toy
 
 import jaxmcts
 from jaxmcts import pool as pools
-from jaxmcts.core import lanes
 from jaxmcts.games import ConnectFour, Pig
 from jaxmcts.pool import Fault
+from jaxmcts.xla import loops as lanes
 
 KEY = functools.partial(jax.random.key, 0)
 

@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmcts
-from jaxmcts.core import lanes
+from jaxmcts.xla import loops as lanes
 
 ROOTS, STATES, ACTIONS, BUDGET = 64, 512, 4, 64
 SEARCHES = {

@@ -11,8 +11,8 @@ from jax.test_util import check_grads
 
 import jaxmcts
 from benchmarks.mistakes import mistake_rates, read_solved
-from jaxmcts.core.model import GameModel
 from jaxmcts.games import ConnectFour, Frontier, Othello, load_game
+from jaxmcts.models.game import GameModel
 from jaxmcts.training import Agent, ResidualNetwork, load_evaluator, match, shipped_network, weights
 from jaxmcts.training.network import Architecture, as_evaluator
 

@@ -9,8 +9,8 @@ import pytest
 from toys import Position, build, end, lottery
 
 import jaxmcts
-from jaxmcts.core.model import GameModel
 from jaxmcts.games import ConnectFour, Frontier, load_game
+from jaxmcts.models.game import GameModel
 from jaxmcts.training import Learner, Settings, replay
 from jaxmcts.training.selfplay import SelfPlay, Transition, lambda_returns
 

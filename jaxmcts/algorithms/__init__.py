@@ -1,0 +1,1 @@
+"""The searches, each written for one node, as in its paper."""

@@ -1,0 +1,165 @@
+"""Search under hidden information, over worlds that agree with what the mover knows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxmcts.batch import Batch, run_flat
+from jaxmcts.checks import count_option
+from jaxmcts.game import Game, State
+from jaxmcts.leaves import Evaluator
+from jaxmcts.models.game import GameModel, conform
+from jaxmcts.noise import Exploration, Keys
+from jaxmcts.result import SearchResult, Status, draw_edge, normalized
+from jaxmcts.shapes import Array, Bool, Float, Key
+from jaxmcts.xla.loops import keep
+
+_NO_MOVE = int(Status.TERMINAL_ROOT | Status.CHANCE_ROOT)
+
+
+def _given_worlds(
+    model: GameModel, batch: Batch, worlds: State, count: int | None
+) -> tuple[State, int]:
+    """Checks the user's worlds, and gives them the leading axes `T W`."""
+    worlds = conform(worlds, model.state_type, "worlds")
+    shape = Batch.of(worlds, model.state_type, "worlds").shape
+    if not shape or shape[:-1] != batch.shape or count not in (None, shape[-1]):
+        raise ValueError(
+            f"worlds must have the views' batch shape and then num_worlds,"
+            f" {(*batch.shape, count or 'num_worlds')}, but have {shape}"
+        )
+    return batch.flatten(worlds), count_option("the number of worlds", shape[-1])
+
+
+def _draw_worlds(
+    model: GameModel, count: int, views: Any, keys: Key[Array, "T"], given: State | None
+) -> tuple[State, Bool[Array, "T W"]]:
+    """Worlds to search, and which agree with their view. Samples stand in for rejected ones."""
+
+    def for_each_world(function: Any, *arguments: Any) -> Any:
+        return jax.vmap(jax.vmap(function, (None, 0)))(views, *arguments)
+
+    sampled = for_each_world(model.extras.sample_world, _split(keys, count))
+    sampled = conform(sampled, model.state_type, "sample_world's result")
+    worlds = sampled if given is None else given
+    sound = for_each_world(model.extras.is_consistent, worlds).astype(bool)
+    return worlds if given is None else keep(sound, given, sampled), sound
+
+
+def _split(keys: Key[Array, "T"], count: int) -> Key[Array, "T W"]:
+    return jax.vmap(lambda key: jax.random.split(key, count))(keys)
+
+
+def _merge(
+    roots: SearchResult,
+    sound: Bool[Array, "T W"],
+    temperature: Float[Array, "T"] | None,
+    keys: Key[Array, "T"],
+) -> SearchResult:
+    """One result a view, from results with the leading axes `T W`."""
+    counted = sound | ~sound.any(1, keepdims=True)
+    weight = normalized(counted.astype(jnp.float32))
+    policy = normalized((weight[..., None] * roots.policy).sum(1))
+    visits = jnp.where(counted[..., None], roots.visit_count, 0)
+    total = visits.sum(1, dtype=jnp.int32)
+    returns = (visits.astype(jnp.float32) * roots.q_value).sum(1)
+    choices = jax.nn.one_hot(roots.action, policy.shape[-1], dtype=jnp.float32)
+    votes = (weight[..., None] * choices).sum(1)
+    moves = (votes > 0).any(-1)
+    status = jnp.bitwise_or.reduce(jnp.where(counted, roots.status, 0), axis=1)
+    rejected = (~sound.all(1)).astype(jnp.int32) * int(Status.INCONSISTENT_WORLD)
+    return roots._replace(
+        action=jnp.where(moves, draw_edge(policy, votes, temperature, keys), -1),
+        policy=policy,
+        value=(weight * roots.value).sum(1),
+        q_value=returns / jnp.maximum(total, 1).astype(jnp.float32),
+        visit_count=total,
+        status=jnp.where(moves, status & ~_NO_MOVE, status) | rejected,
+    )
+
+
+def belief_search(
+    search: Callable[..., SearchResult],
+    game: Game,
+    evaluate: Evaluator,
+    views: Any,
+    key: Array,
+    *,
+    num_worlds: int | None = None,
+    worlds: State | None = None,
+    temperature: ArrayLike = 0.0,
+    **options: Any,
+) -> SearchResult:
+    """Searches several worlds that agree with each view, and merges their roots.
+
+    Within a world every player acts as if that world were known, so the search neither bluffs nor
+    values information. All worlds share evaluator calls.
+
+    Args:
+        search: `puct`, `rmcts`, `gumbel`, or any function with their signature.
+        game: Rules with `view`, `sample_world` and `is_consistent`.
+        evaluate: `leaves -> (logits, value)`.
+        views: The movers' `game.view(state, player)`, of any batch shape.
+        key: One key, or one a view.
+        num_worlds: Worlds searched for each view. May be left out with `worlds`.
+        worlds: States to search in place of samples, with the batch shape `[..., num_worlds]`.
+        temperature: `action` is drawn from the merged `policy ** (1 / temperature)`. 0 takes the
+            highest, then the action that most worlds chose, then the lowest id.
+        **options: For `search`. `num_simulations` counts for each world, and an array with the
+            views' batch shape gives one number a view.
+
+    Returns:
+        A result with the worlds' mean `policy` and `value`, their summed `visit_count`, and
+        `q_value` weighed by visits. `tree` has the batch shape `[..., num_worlds]`.
+
+    Raises:
+        ValueError: A world contradicts its view. Under `jit` it is left out instead, and `status`
+            has `INCONSISTENT_WORLD`. A view with no world left is searched in sampled ones.
+    """
+    model = GameModel(game)
+    view = model.extras.view
+    if view is None:
+        raise TypeError(
+            f"belief_search needs view, sample_world and is_consistent, which"
+            f" {type(game).__name__} lacks: search a game with nothing hidden directly"
+        )
+    view_type = jax.eval_shape(view, model.state_type, np.int32(0))
+    if len({jax.tree.structure(views), jax.tree.structure(view_type)}) > 1:
+        raise TypeError(
+            f"views must be results of game.view(state, player), not {type(views).__name__}:"
+            " belief_search is never given the true state"
+        )
+    views = conform(views, view_type, "views")
+    batch = Batch.of(views, view_type, "views")
+    if num_worlds is not None or worlds is None:
+        num_worlds = count_option("num_worlds", num_worlds)
+    if worlds is not None:
+        worlds, num_worlds = _given_worlds(model, batch, worlds, num_worlds)
+    assert num_worlds is not None
+    heat = Exploration.of(batch, temperature, 0, None).temperature
+    keys = Keys.split(batch.keys(key))
+
+    worlds, sound = run_flat(
+        lambda *a: _draw_worlds(model, num_worlds, *a),
+        *(batch, batch.flatten(views), keys.noise, worlds),
+    )
+    if not isinstance(sound, jax.core.Tracer) and not np.all(sound):
+        index, world = np.argwhere(~np.asarray(sound))[0]
+        raise ValueError(f"world {world} of view {index} is not consistent with that view")
+
+    def for_each_world(option: Any) -> Any:
+        if not (isinstance(option, np.ndarray | Array) and option.shape == batch.shape != ()):
+            return option
+        return option[..., None].repeat(num_worlds, -1)
+
+    options = {name: for_each_world(option) for name, option in options.items()}
+    found = search(
+        game, evaluate, *batch.restore((worlds, _split(keys.leaves, num_worlds))), **options
+    )
+    roots = batch.flatten(SearchResult._make([*found[:-2], None, None]))
+    merged = batch.restore(run_flat(_merge, batch, roots, sound, heat, keys.action))
+    return merged._replace(tree=found.tree, stats=found.stats)

@@ -1,0 +1,7 @@
+"""Agents, and matches between them. This needs no extra."""
+
+from jaxmcts.arena.agent import Agent, random_agent
+from jaxmcts.arena.matches import match
+from jaxmcts.arena.scoring import MatchResult, elo
+
+__all__ = ["Agent", "MatchResult", "elo", "match", "random_agent"]

@@ -1,0 +1,1 @@
+"""Selection, expansion and backup; the breadth-first passes of RMCTS; subtree reuse."""

@@ -1,0 +1,105 @@
+"""Keeps a subtree from one move to the next."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmcts.batch import flatten_roots
+from jaxmcts.checks import count_option
+from jaxmcts.game import Game
+from jaxmcts.models.game import GameModel
+from jaxmcts.shapes import Array, Bool, Int
+from jaxmcts.tree import CHANCE, TERMINAL, Tree, has, plant
+from jaxmcts.xla.loops import keep, read
+
+
+def new_tree(game: Game, roots: Any, *, capacity: int, max_actions: int | None = None) -> Tree:
+    """Trees that hold only their roots: the first carry of a `scan` that reuses subtrees."""
+    model = GameModel(game, max_actions)
+    batch, roots = flatten_roots(model, roots)
+    return batch.restore(model.plant(roots, count_option("capacity", capacity)))
+
+
+def can_play(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Bool[Array, "T"]:
+    """Whether each action is legal, or is a possible outcome, at its root."""
+    state, flags = jax.tree.map(lambda x: x[:, 0], (tree.state, tree.flags))
+
+    def at_action(mask: Array) -> Array:
+        return (mask & (lax.broadcasted_iota(np.int32, mask.shape, 1) == action[:, None])).any(-1)
+
+    legal = at_action(model.legal_actions(state))
+    if model.extras.is_chance:
+        legal = jnp.where(
+            has(flags, CHANCE), at_action(model.outcome_probabilities(state) > 0), legal
+        )
+    return legal & ~has(flags, TERMINAL)
+
+
+def _node_tables(tree: Any) -> Any:
+    return tree._replace(size=None)
+
+
+def move_roots(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Tree:
+    """Moves `T` roots on, each keeping the subtree below its action, if that can be played."""
+    action = jnp.where(can_play(model, tree, action), action, -1)
+    t, nodes = (lax.broadcasted_iota(np.int32, tree.visits.shape, axis) for axis in (0, 1))
+    is_child = (tree.parent == 0) & (tree.action == action[:, None])
+    is_root = jnp.where(action[:, None] < 0, nodes == 0, is_child)
+
+    def look_twice_as_far(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        kept, ancestor = carry
+        return kept | read(kept, t, ancestor), read(ancestor, t, ancestor)
+
+    carry = (is_root, jnp.maximum(tree.parent, 0))
+    kept = lax.fori_loop(0, tree.capacity.bit_length(), look_twice_as_far, carry)[0]
+    kept &= nodes < tree.size[:, None]
+    counts = lax.cumsum(kept.astype(jnp.int32), 1)
+    size, new_index = counts[:, -1], counts - 1
+    old_index = (
+        jnp.zeros_like(counts)
+        .at[t, jnp.where(kept, new_index, tree.capacity)]
+        .set(nodes, mode="drop")
+    )
+    moved = read(_node_tables(tree), t, old_index)
+    child = moved.child.astype(jnp.int32)
+    moved = moved._replace(
+        parent=jnp.where(nodes > 0, read(new_index, t, jnp.maximum(moved.parent, 0)), -1),
+        action=jnp.where(nodes > 0, moved.action, -1),
+        child=jnp.where(child > 0, read(new_index, t[..., None], child), 0).astype(
+            tree.child.dtype
+        ),
+    )
+    root = model.arrive(jax.tree.map(lambda x: x[:, 0], tree.state), action)
+    blank = _node_tables(plant(root, tree.capacity, model.width, model.compact))
+    return keep(nodes < size[:, None], moved, blank)._replace(size=jnp.maximum(size, 1))
+
+
+def advance(game: Game, tree: Tree, action: Any) -> Tree:
+    """Moves each root on by an action, and keeps all that was searched below it.
+
+    Pass the result to `puct` or `gumbel` in place of the roots. At a chance root, the action is
+    the outcome. Action -1, as returned at a terminal root, leaves a tree where it is.
+
+    Raises:
+        ValueError: An action is illegal. Under `jit` that cannot be known, and its tree stays.
+    """
+    if not isinstance(tree, Tree):
+        raise TypeError(f"advance takes a Tree, such as result.tree, not {type(tree).__name__}")
+    if not jnp.issubdtype(jnp.asarray(action).dtype, jnp.integer):
+        raise TypeError(f"action must be an integer id, got {action!r}")
+    # Only the tables' shapes matter here, and any cut that gives their width will do.
+    width = min(tree.prior.shape[-1], game.num_actions - 1)
+    model = GameModel(game, None if tree.action_id is None else width)
+    batch, tree = flatten_roots(model, tree)
+    if np.shape(action) not in ((), batch.shape):
+        raise ValueError(f"action must have the trees' shape {batch.shape}, not {np.shape(action)}")
+    action = batch.flatten(jnp.broadcast_to(jnp.asarray(action, jnp.int32), batch.shape))
+    wrong = ~can_play(model, tree, action) & (action != -1)
+    if not isinstance(wrong, jax.core.Tracer) and wrong.any():
+        raise ValueError(
+            f"action {action[wrong][0]} is not legal at the root of tree {wrong.argmax()}"
+        )
+    return batch.restore(move_roots(model, tree, action))

@@ -1,0 +1,260 @@
+"""Turns a game and an evaluator into the nodes that the engines store."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcts.checks import count_option
+from jaxmcts.game import Extras, Game, State, extras
+from jaxmcts.leaves import Evaluator, Leaves, check_shape, finite_value, masked_prior
+from jaxmcts.shapes import Array, Bool, Float, Int, Key
+from jaxmcts.tree import (
+    CHANCE,
+    NO_EDGE,
+    TERMINAL,
+    TRUNCATED,
+    Arrival,
+    Evaluation,
+    Tree,
+    has,
+    plant,
+)
+from jaxmcts.truncation import Truncation, truncate_actions
+from jaxmcts.xla.loops import keep
+from jaxmcts.xla.transforms import anywhere, loop
+
+
+class Probe(NamedTuple):
+    """The positions that stand for new nodes before the evaluator.
+
+    That is the node's own, unless it is a chance node. Then one run of outcomes is sampled, and
+    the node's first value is `offset + scale * value` of the position where the run ends.
+    """
+
+    state: State
+    live: Bool[Array, "L"]
+    """False where the position is terminal, and `state` is only padding."""
+    offset: Float[Array, "L V"]
+    scale: Float[Array, "L"]
+
+
+def _flag(on: Array, bit: int) -> Int[Array, "..."]:
+    return on.astype(jnp.int32) * bit
+
+
+def _widen(rows: Array, width: int, fill: float) -> Array:
+    padding = [(0, 0, 0), (0, width - rows.shape[1], 0)]
+    return jax.lax.pad(rows, np.asarray(fill, rows.dtype), padding)
+
+
+def conform(states: State, like: State, source: str) -> State:
+    """`states` in the dtypes of `like`, whose structure they must have."""
+    structure: Any = jax.tree.structure(states)
+    if structure != jax.tree.structure(like):
+        raise TypeError(
+            f"{source} must have the structure of game.init's state,"
+            f" {jax.tree.structure(like)}, but has {structure}"
+        )
+
+    def cast(x: Any, model: Any) -> Array:
+        x = jnp.asarray(x)
+        if jnp.issubdtype(x.dtype, jnp.inexact) and not jnp.issubdtype(model.dtype, jnp.inexact):
+            raise TypeError(f"{source} holds {x.dtype} where game.init's state has {model.dtype}")
+        return x if x.dtype == model.dtype else x.astype(model.dtype)
+
+    return jax.tree.map(cast, states, like)
+
+
+@dataclasses.dataclass(frozen=True)
+class GameModel:
+    """A game with its truncation settings. Every method takes a batch of `L` rows."""
+
+    game: Game
+    max_actions: int | None = None
+    truncate: str = "prior"
+
+    def __post_init__(self) -> None:
+        extras(self.game)
+        if self.max_actions is not None:
+            count_option("max_actions", self.max_actions)
+        if self.truncate not in ("prior", "prefix"):
+            raise ValueError(f'truncate must be "prior" or "prefix", got {self.truncate!r}')
+
+    @functools.cached_property
+    def extras(self) -> Extras:
+        """The game's optional members."""
+        return extras(self.game)
+
+    @functools.cached_property
+    def state_type(self) -> State:
+        """The shapes and dtypes of one state."""
+        return jax.eval_shape(lambda: self.game.init(jax.random.key(0)))
+
+    @property
+    def compact(self) -> bool:
+        """Whether nodes store fewer actions than there are ids."""
+        return self.max_actions is not None and self.max_actions < self.game.num_actions
+
+    @property
+    def kept_actions(self) -> int:
+        """How many actions a node stores."""
+        return min(self.max_actions or self.game.num_actions, self.game.num_actions)
+
+    @property
+    def width(self) -> int:
+        """How many edges a node stores, for actions or outcomes."""
+        return max(self.kept_actions, self.extras.num_outcomes)
+
+    def legal_actions(self, state: State) -> Bool[Array, "L A"]:
+        """The game's mask."""
+        mask = jnp.asarray(jax.vmap(self.game.legal_actions)(state))
+        if mask.shape[1:] != (self.game.num_actions,):
+            raise ValueError(
+                f"legal_actions must return shape [A] = ({self.game.num_actions},),"
+                f" but returns {mask.shape[1:]}"
+            )
+        return mask.astype(bool)
+
+    def describe(self, state: State) -> Arrival:
+        """The nodes for these states. One that has no legal action counts as terminal."""
+        game, players = self.game, self.game.num_players
+        over = jax.vmap(game.is_terminal)(state).astype(bool)
+        chance = jnp.zeros_like(over)
+        if self.extras.is_chance:
+            chance = jax.vmap(self.extras.is_chance)(state).astype(bool) & ~over
+        over |= ~(chance | self.legal_actions(state).any(-1))
+        rewards = jax.lax.stop_gradient(jax.vmap(game.rewards)(state))
+        rewards = check_shape("the game's rewards", rewards, (len(over), players), "[L, P]")
+        return Arrival(
+            state,
+            rewards[:, :1] if players <= 2 else rewards,
+            jnp.full(len(over), self.extras.discount, jnp.float32),
+            jax.vmap(game.to_play)(state).astype(jnp.int32),
+            _flag(over, TERMINAL) | _flag(chance, CHANCE),
+        )
+
+    def arrive(self, state: State, action: Int[Array, "L"]) -> Arrival:
+        """Steps each state. Action -1 stays where it is."""
+        moved = jax.vmap(self.game.step)(state, jnp.maximum(action, 0))
+        return self.describe(keep(action >= 0, conform(moved, state, "step's result"), state))
+
+    def plant(self, roots: State, capacity: int) -> Tree:
+        """Trees that hold only their roots."""
+        return plant(self.describe(roots), capacity, self.width, self.compact)
+
+    def padding(self) -> State:
+        """One position, with a leading axis, for rows that need no evaluation."""
+        keys = jax.random.key(0)[None]
+        start = conform(jax.vmap(self.game.init)(keys), self.state_type, "the state")
+        if not self.extras.is_chance:
+            return start
+        return self.probe(start, self.describe(start).flags, keys, start).state
+
+    def probe(
+        self, state: State, flags: Int[Array, "L"], keys: Key[Array, "L"], padding: State
+    ) -> Probe:
+        """Finds the position to evaluate for each node."""
+        players = self.game.num_players
+        offset = jnp.zeros((len(flags), 1 if players <= 2 else players), jnp.float32)
+        scale = jnp.ones(len(flags), jnp.float32)
+        if self.extras.is_chance:
+            carry = (state, flags, keys, offset, scale)
+            going = lambda carry: anywhere(has(carry[1], CHANCE))  # noqa: E731
+            state, flags, _, offset, scale = loop(going, self._sample_outcomes, carry)
+        live = ~has(flags, TERMINAL)
+        return Probe(keep(live, state, padding), live, offset, scale)
+
+    def outcome_probabilities(self, state: State) -> Float[Array, "L O"]:
+        """The game's probabilities, which mean something only at chance states."""
+        assert self.extras.chance_probabilities
+        odds = jax.vmap(self.extras.chance_probabilities)(state)
+        shape = (len(odds), self.extras.num_outcomes)
+        return check_shape("chance_probabilities", odds, shape, "[L, num_outcomes]")
+
+    def _sample_outcomes(self, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        state, flags, keys, offset, scale = carry
+        on = has(flags, CHANCE)
+        keys, draws = jax.vmap(jax.random.split, out_axes=1)(keys)
+        logits = jnp.log(jnp.where(on[:, None], self.outcome_probabilities(state), 1))
+        outcome = jax.vmap(jax.random.categorical)(draws, logits).astype(jnp.int32)
+        node = self.arrive(state, jnp.where(on, outcome, -1))
+        gained = offset + scale[:, None] * node.reward
+        return keep(on, (node.state, node.flags, keys, gained, scale * node.discount), carry)
+
+    def action_rows(self, state: State) -> Truncation:
+        """The rows of actions that the evaluator scores."""
+        mask = self.legal_actions(state)
+        if self.compact and self.truncate == "prefix":
+            return truncate_actions(mask, self.kept_actions, keep=self.extras.end_turn_action)
+        ids = jax.lax.broadcasted_iota(np.int32, mask.shape, 1)
+        return Truncation(ids, mask, mask.sum(-1, dtype=jnp.int32), jnp.zeros(len(mask), bool))
+
+    def leaves(self, state: State, keys: Key[Array, "L"]) -> Leaves:
+        """The evaluator's input."""
+        rows = self.action_rows(state)
+        features = None
+        if self.extras.action_features:
+            per_row = jax.vmap(jax.vmap(self.extras.action_features, (None, 0)))
+            features = per_row(state, jnp.maximum(rows.action_id, 0))
+            features = keep(rows.action_mask, features, jax.tree.map(jnp.zeros_like, features))
+        return Leaves(
+            state=state,
+            observation=jax.vmap(self.game.observe)(state),
+            to_play=jax.vmap(self.game.to_play)(state).astype(jnp.int32),
+            legal_action_count=rows.action_mask.sum(-1, dtype=jnp.int32),
+            action_features=features,
+            key=keys,
+            **rows._asdict(),
+        )
+
+    def interpret(
+        self, state: State, flags: Array, probe: Probe, leaves: Leaves, logits: Any, value: Any
+    ) -> Evaluation:
+        """Masks, truncates and normalises the evaluator's answer for the nodes `state, flags`."""
+        mask, action_id, cut = leaves.action_mask, leaves.action_id, leaves.action_truncated
+        count, players = len(mask), self.game.num_players
+        by_row = self.compact and self.truncate == "prefix"
+        meaning = "[L, max_actions]" if by_row else "[L, A]"
+        logits = check_shape("the evaluator's logits", logits, mask.shape, meaning)
+        if players <= 2:
+            value = check_shape("the evaluator's value", value, (count,), "[L]")
+            value = jnp.where(leaves.to_play == 0, value, -value)[:, None]
+        else:
+            value = check_shape("the evaluator's value", value, (count, players), "[L, P]")
+        value, faults = finite_value(value, logits, mask)
+        if self.compact and not by_row:
+            action_id, mask, _, cut = truncate_actions(
+                mask, self.kept_actions, logits=logits, keep=self.extras.end_turn_action
+            )
+            logits = jnp.take_along_axis(logits, jnp.maximum(action_id, 0), 1, mode="clip")
+        prior = _widen(masked_prior(logits, mask), self.width, NO_EDGE)
+        action_id = _widen(action_id, self.width, -1)
+        value, faults = keep(probe.live, (value, faults), (0, 0))
+        decision = ~has(flags, TERMINAL | CHANCE)
+        prior, cut = keep(decision, prior, NO_EDGE), cut & decision
+        if self.extras.is_chance:
+            odds = _widen(self.outcome_probabilities(state), self.width, 0)
+            outcomes = jax.lax.broadcasted_iota(np.int32, odds.shape, 1)
+            edges = jnp.where(odds > 0, odds, NO_EDGE), jnp.where(odds > 0, outcomes, -1)
+            prior, action_id = keep(has(flags, CHANCE), edges, (prior, action_id))
+            value = probe.offset + probe.scale[:, None] * value
+        return Evaluation(
+            prior, action_id if self.compact else None, value, faults | _flag(cut, TRUNCATED)
+        )
+
+    def evaluation(
+        self, evaluate: Evaluator, padding: State, state: State, flags: Array, keys: Key[Array, "L"]
+    ) -> Evaluation:
+        """Evaluates nodes. Terminal ones get no edge and the value 0."""
+        probe = self.probe(state, flags, keys, padding)
+        if self.extras.is_chance:
+            keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
+        leaves = self.leaves(probe.state, keys)
+        answer = evaluate(leaves)
+        if not isinstance(answer, tuple | list) or len(answer) != 2:
+            raise TypeError(f"an evaluator returns (logits, value), not {type(answer).__name__}")
+        return self.interpret(state, flags, probe, leaves, *answer)

@@ -1,0 +1,163 @@
+"""Checks a learned model's outputs, and turns them into nodes."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcts.batch import Batch
+from jaxmcts.leaves import check_shape, finite_value, masked_prior
+from jaxmcts.muzero.interface import RecurrentFn, RootFnOutput
+from jaxmcts.shapes import Array, Bool, Float, Int, Key
+from jaxmcts.tree import NO_EDGE, TERMINAL, Arrival, Evaluation
+from jaxmcts.xla.loops import keep
+
+
+class Step(NamedTuple):
+    """All that the model says of nodes."""
+
+    embedding: Any
+    reward: Float[Array, "L"]
+    discount: Float[Array, "L"]
+    value: Float[Array, "L"]
+    prior: Float[Array, "L K"]
+    flags: Int[Array, "L"]
+
+    def arrival(self, state: Any) -> Arrival:
+        """The nodes as one player's, since a model puts a change of turn in the discount."""
+        player = jnp.zeros_like(self.flags)
+        return Arrival(state, self.reward[:, None], self.discount, player, self.flags)
+
+    def evaluation(self) -> Evaluation:
+        """The prior and value."""
+        return Evaluation(self.prior, None, self.value[:, None], self.flags)
+
+
+def _step(embedding: Any, numbers: list[Array], logits: Array, legal: Array) -> Step:
+    """Nodes from float32 rewards, discounts and values, of which non-finite ones count as 0."""
+    finite, flags = finite_value(jnp.stack(numbers, -1), logits, legal)
+    reward, discount, value = jnp.unstack(finite, axis=-1)
+    return Step(embedding, reward, discount, value, masked_prior(logits, legal), flags)
+
+
+def read_roots(root: RootFnOutput, invalid_actions: Any) -> tuple[Batch, Step]:
+    """The roots as nodes. One with no valid action is terminal."""
+    shape = np.shape(root.prior_logits)
+    if len(shape) != 2 or not shape[1]:
+        raise ValueError(f"root.prior_logits must have shape [B, A], but has shape {shape}")
+    batch = Batch(shape[:1])
+    logits = check_shape("root.prior_logits", root.prior_logits, shape, "[B, A]")
+    value = check_shape("root.value", root.value, batch.shape, "[B]")
+    for leaf in jax.tree.leaves(root.embedding):
+        if np.shape(leaf)[:1] != batch.shape:
+            raise ValueError(
+                f"every array in root.embedding must lead with B = {batch.size},"
+                f" but one has shape {np.shape(leaf)}"
+            )
+    legal = jnp.ones(shape, bool)
+    if invalid_actions is not None:
+        legal = check_shape("invalid_actions", invalid_actions, shape, "[B, A]") == 0
+    embedding, logits, value = batch.flatten((root.embedding, logits, value))
+    step = _step(embedding, [jnp.zeros_like(value), jnp.ones_like(value), value], logits, legal)
+    return batch, step._replace(flags=jnp.where(legal.any(-1), step.flags, TERMINAL))
+
+
+def _numbers(name: str, output: Any, fields: str, rows: int) -> list[Array]:
+    return [
+        check_shape(f"{name}'s {field}", getattr(output, field), (rows,), "[B]")
+        for field in fields.split()
+    ]
+
+
+def _like(name: str, embedding: Any, model: Any) -> Any:
+    """The embedding with the dtypes of `model`, after making sure of its structure and shapes."""
+    got, expected = (
+        (jax.tree.structure(x), [np.shape(leaf) for leaf in jax.tree.leaves(x)])
+        for x in (embedding, model)
+    )
+    if got != expected:
+        raise ValueError(f"{name} must return an embedding like the root's, {expected}, not {got}")
+    return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), embedding, model)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A deterministic model's `recurrent_fn`."""
+
+    params: Any
+    recurrent_fn: RecurrentFn
+    num_actions: int
+    raw_keys: bool
+    """Whether the user's key was a raw one, so that the model expects that kind."""
+
+    def call(self, name: str, function: RecurrentFn, key: Array, *rows: Any) -> tuple[Any, Any]:
+        """`function`'s output and embedding."""
+        key = jax.random.key_data(key) if self.raw_keys else key
+        answer = function(self.params, key, *rows)
+        if not isinstance(answer, tuple | list) or len(answer) != 2:
+            raise TypeError(f"{name} must return (output, embedding), not {type(answer).__name__}")
+        return answer[0], answer[1]
+
+    def step(self, embedding: Any, action: Int[Array, "L"], key: Key[Array, ""]) -> Step:
+        """The nodes that these actions lead to."""
+        name, shape = "recurrent_fn", (len(action), self.num_actions)
+        output, following = self.call(name, self.recurrent_fn, key, action, embedding)
+        logits = check_shape(f"{name}'s prior_logits", output.prior_logits, shape, "[B, A]")
+        numbers = _numbers(name, output, "reward discount value", len(action))
+        return _step(_like(name, following, embedding), numbers, logits, jnp.ones(shape, bool))
+
+
+class StochasticRecurrentState(NamedTuple):
+    """The embedding of a node in Stochastic MuZero. Only the part of its own kind has meaning."""
+
+    state_embedding: Any
+    afterstate_embedding: Any
+    is_decision_node: Bool[Array, "L"]
+
+
+@dataclasses.dataclass(frozen=True)
+class StochasticModel(Model):
+    """A model whose `recurrent_fn` leads to afterstates. Edge `A + c` is chance outcome `c`."""
+
+    chance_recurrent_fn: RecurrentFn
+
+    def _decide(self, embedding: Any, action: Array, key: Array) -> tuple[Array, Array, Any]:
+        name = "decision_recurrent_fn"
+        output, afterstate = self.call(name, self.recurrent_fn, key, action, embedding)
+        shape = (len(action), *(np.shape(output.chance_logits)[-1:] or (1,)))
+        logits = check_shape(f"{name}'s chance_logits", output.chance_logits, shape, "[B, C]")
+        (value,) = _numbers(name, output, "afterstate_value", len(action))
+        return logits, value, jax.tree.map(jnp.asarray, afterstate)
+
+    def widen(self, roots: Step, key: Key[Array, ""]) -> Step:
+        """The roots, with room for outcomes and afterstates."""
+        # A real afterstate fills the unused place, so the model never meets a made-up one.
+        action = jnp.argmax(roots.prior, -1).astype(jnp.int32)
+        logits, _, afterstate = jax.lax.stop_gradient(self._decide(roots.embedding, action, key))
+        state = StochasticRecurrentState(roots.embedding, afterstate, jnp.ones_like(action, bool))
+        prior = jnp.concatenate([roots.prior, jnp.full_like(logits, NO_EDGE)], -1)
+        return roots._replace(embedding=state, prior=prior)
+
+    def step(self, embedding: Any, action: Int[Array, "L"], key: Key[Array, ""]) -> Step:
+        """Calls both functions on every row, and keeps the answer of the row's own kind."""
+        state, afterstate, decides = embedding
+        name, rows, count = "chance_recurrent_fn", len(action), self.num_actions
+        keys, outcome = jax.random.split(key), jnp.where(decides, 0, action - count)
+        odds, value, reached = self._decide(state, jnp.where(decides, action, 0), keys[0])
+        output, following = self.call(name, self.chance_recurrent_fn, keys[1], outcome, afterstate)
+        logits = output.action_logits
+        logits = check_shape(f"{name}'s action_logits", logits, (rows, count), "[B, A]")
+        logits = jnp.concatenate([logits, odds], -1)
+        is_outcome = jax.lax.broadcasted_iota("int32", logits.shape, 1) >= count
+        numbers = keep(
+            decides,
+            [jnp.zeros_like(value), jnp.ones_like(value), value],
+            _numbers(name, output, "reward discount value", rows),
+        )
+        state, afterstate = keep(
+            decides, (state, reached), (_like(name, following, state), afterstate)
+        )
+        embedding = StochasticRecurrentState(state, afterstate, ~decides)
+        return _step(embedding, numbers, logits, is_outcome == decides[:, None])

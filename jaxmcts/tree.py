@@ -1,0 +1,215 @@
+"""The fixed-capacity tree that every search fills."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcts.shapes import Array, Bool, Float, Int
+from jaxmcts.xla.loops import On, read, write
+from jaxmcts.xla.reductions import own_value
+
+# The bits of `Tree.flags`.
+TERMINAL, CHANCE, TRUNCATED, NON_FINITE, PROVEN, BY_PRIOR = 1, 2, 4, 8, 16, 32
+
+NO_EDGE = -1.0
+"""The prior of a row that holds no legal action."""
+
+MAX_NODES = 2**31 - 2**20
+"""Nodes in a batch of trees, which int32 must index with room for padding."""
+
+
+class Tree(NamedTuple):
+    """Search trees of up to `N` nodes, with `K` edges a node. Node 0 is the root.
+
+    A child always comes after its parent. An edge's statistics stand in the node that it leads to.
+    `V` is 1 with one or two players, and the value is player 0's. With more, `V` is `P`.
+    """
+
+    state: Any
+    """The position, with leading axes `... N`."""
+    reward: Float[Array, "... N V"]
+    """Paid on entering the node."""
+    discount: Float[Array, "... N"]
+    """Multiplies the node's value in its parent's return."""
+    player: Int[Array, "... N"]
+    """The mover."""
+    flags: Int[Array, "... N"]
+    """1 terminal, 2 chance, 4 truncated, 8 non-finite evaluator output, 16 proven value.
+
+    32, at the root: the tree's visits follow the prior alone, as in one round of RMCTS.
+    """
+    parent: Int[Array, "... N"]
+    """-1 at the root."""
+    action: Int[Array, "... N"]
+    """The id of the action or outcome that leads here from the parent."""
+    visits: Int[Array, "... N"]
+    """Simulations that reached the node, its own evaluation included."""
+    estimate: Float[Array, "... N"]
+    """The evaluator's value, for the node's mover."""
+    value_sum: Float[Array, "... N"]
+    """`visits` times the return still to come, for the node's mover."""
+    return_sum: Float[Array, "... N"]
+    """`visits` times the return of the edge that leads here, for the parent's mover."""
+    prior: Float[Array, "... N K"]
+    """The prior, without noise. -1 on rows that hold no legal action."""
+    child: Int[Array, "... N K"]
+    """The node that each edge leads to. 0 if there is none yet, and -1 while it is pending."""
+    action_id: Int[Array, "... N K"] | None
+    """Each edge's action id. None when nothing is compacted, and edge `a` is action `a`."""
+    size: Int[Array, "..."]
+    """Nodes in use."""
+
+    @property
+    def capacity(self) -> int:
+        """`N`."""
+        return self.visits.shape[-1]
+
+
+class Arrival(NamedTuple):
+    """What a step says of the nodes that it leads to. The fields are the tree's."""
+
+    state: Any
+    reward: Float[Array, "L V"]
+    discount: Float[Array, "L"]
+    player: Int[Array, "L"]
+    flags: Int[Array, "L"]
+
+
+class Evaluation(NamedTuple):
+    """What the evaluator says of nodes."""
+
+    prior: Float[Array, "L K"]
+    action_id: Int[Array, "L K"] | None
+    value: Float[Array, "L V"]
+    flags: Int[Array, "L"]
+
+
+class Edges(NamedTuple):
+    """The edges of one node in each lane."""
+
+    child: Int[Array, "*lane K"]
+    prior: Float[Array, "*lane K"]
+    visits: Int[Array, "*lane K"]
+    return_sum: Float[Array, "*lane K"]
+
+    @property
+    def legal(self) -> Bool[Array, "*lane K"]:
+        """Which rows hold an action."""
+        return self.prior >= 0
+
+    @property
+    def q_value(self) -> Float[Array, "*lane K"]:
+        """Mean returns for the node's mover, and 0 where there is no visit."""
+        return self.return_sum / jnp.maximum(self.visits, 1).astype(jnp.float32)
+
+
+def has(flags: Array, bits: int) -> Bool[Array, "..."]:
+    """Whether any of `bits` is set."""
+    return flags & bits != 0
+
+
+def _child_dtype(trees: int, capacity: int) -> type:
+    if max(trees, 1) * capacity > MAX_NODES:
+        raise ValueError(
+            f"{trees} trees of {capacity} nodes pass the int32 index range of {MAX_NODES} nodes:"
+            " search fewer roots at a time, or with fewer simulations"
+        )
+    return np.int16 if capacity <= 2**15 else np.int32
+
+
+def plant(roots: Arrival, capacity: int, width: int, compact: bool) -> Tree:
+    """Trees that hold only their roots, not yet evaluated."""
+    trees = len(roots.flags)
+    nodes, edges = (trees, capacity), (trees, capacity, width)
+    child = jnp.zeros(edges, _child_dtype(trees, capacity))
+
+    def first(row: Array) -> Array:
+        table = jnp.zeros_like(row, shape=(*nodes, *row.shape[1:]))
+        return jax.lax.dynamic_update_slice_in_dim(table, row[:, None], 0, axis=1)
+
+    counts, sums = jnp.zeros(nodes, jnp.int32), jnp.zeros(nodes, jnp.float32)
+    return Tree(
+        **jax.tree.map(first, roots)._asdict(),
+        parent=counts - 1,
+        action=counts - 1,
+        visits=counts,
+        estimate=sums,
+        value_sum=sums,
+        return_sum=sums,
+        prior=jnp.full(edges, NO_EDGE, jnp.float32),
+        child=child,
+        action_id=jnp.full(edges, -1, jnp.int32) if compact else None,
+        size=jnp.ones(trees, jnp.int32),
+    )
+
+
+def blank_nodes(tree: Tree, capacity: int) -> Tree:
+    """Trees like these, with `capacity` unused nodes each."""
+    roots = Arrival(*(getattr(tree, name) for name in Arrival._fields))
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x[:, 0]), roots)
+    return plant(zeros, capacity, tree.prior.shape[-1], tree.action_id is not None)
+
+
+def resize(tree: Tree, capacity: int) -> Tree:
+    """The same `T` trees with room for `capacity` nodes, which is no fewer than they had."""
+    if capacity < tree.capacity:
+        raise ValueError(f"capacity {capacity} is below the tree's own, {tree.capacity}")
+    if capacity == tree.capacity:
+        return tree
+
+    def fill(blank: Array, old: Array) -> Array:
+        return jax.lax.dynamic_update_slice(blank, old.astype(blank.dtype), (0,) * old.ndim)
+
+    return jax.tree.map(fill, blank_nodes(tree, capacity), tree)
+
+
+def put(tree: Tree, t: Array, node: Array, on: On = True, **fields: Any) -> Tree:
+    """Writes fields of one node in each lane."""
+    tables = {name: getattr(tree, name) for name in fields}
+    return tree._replace(**write(tables, (t, node), fields, on))
+
+
+def evaluated_fields(evaluation: Evaluation, player: Array, flags: Array) -> dict[str, Any]:
+    """The tree fields that an evaluation sets, given the nodes' movers and flags so far."""
+    return {
+        "prior": evaluation.prior,
+        "action_id": evaluation.action_id,
+        "estimate": own_value(evaluation.value, player),
+        "flags": flags | evaluation.flags,
+    }
+
+
+def action_of(tree: Tree, t: Array, node: Array, edge: Array) -> Int[Array, "*lane"]:
+    """An edge's action id."""
+    return edge if tree.action_id is None else read(tree.action_id, t, node, edge)
+
+
+def of_children(table: Array, t: Array, child: Int[Array, "*lane K"]) -> Array:
+    """A node field for each edge's child, and 0 where there is none."""
+    # XLA flattens a gather's indices, and finds an edge's place again by division. Lanes come in
+    # powers of two more often than edges do.
+    values = read(table, t[None], jnp.moveaxis(abs(child), -1, 0))
+    values = jnp.moveaxis(values, 0, t.ndim)
+    # `abs` and a product, since a CPU would branch on `maximum` or a selection.
+    present = (child > 0).astype(values.dtype)
+    return values * jnp.expand_dims(present, range(child.ndim, values.ndim))
+
+
+def edges_to(tree: Tree, t: Array, child: Array, prior: Array) -> Edges:
+    """Gathers the statistics of the edges that lead to these children."""
+    child = child.astype(jnp.int32)
+    visits, return_sum = (of_children(x, t, child) for x in (tree.visits, tree.return_sum))
+    return Edges(child, prior, visits, return_sum)
+
+
+def edges_of(tree: Tree, t: Array, node: Array) -> Edges:
+    """Gathers a node's edges."""
+    return edges_to(tree, t, *read((tree.child, tree.prior), t, node))
+
+
+def root_edges(tree: Tree) -> Edges:
+    """The edges of `T` roots."""
+    t = jnp.arange(len(tree.size), dtype=jnp.int32)
+    return edges_of(tree, t, jnp.zeros_like(t))

@@ -1,0 +1,1 @@
+"""How the engine runs on each device, and every compiler workaround with its cause."""

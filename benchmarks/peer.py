@@ -11,8 +11,8 @@ import mctx
 from mctx._src import search as mctx_search
 
 from benchmarks.timing import Measurement, measure
+from jaxmcts.arrays import where_rows
 from jaxmcts.models.game import GameModel
-from jaxmcts.xla.loops import keep
 
 
 @jax.vmap
@@ -70,7 +70,7 @@ def game_as_model(game, evaluate, library=mctx) -> tuple[Callable, Callable]:
         if model.extras.is_chance:
             odds = jnp.log(model.outcome_probabilities(states))
             drawn = jax.vmap(game.step)(states, jax.random.categorical(key, odds))
-            states = keep(jax.vmap(model.extras.is_chance)(states), drawn, states)
+            states = where_rows(jax.vmap(model.extras.is_chance)(states), drawn, states)
         leaves, logits, value = predict(states, key)
         over = was_over | jax.vmap(game.is_terminal)(states)
         reward = jax.vmap(lambda state, player: game.rewards(state)[player])(states, mover)

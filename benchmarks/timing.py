@@ -48,15 +48,15 @@ def measure(function: Callable[..., Any], *args: Any, at_least: float = 0.5) -> 
     )
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], device: str = "") -> None:
     """Prints each row as it arrives, with floats to three significant digits."""
 
     def line(cells: Iterable[Any]) -> None:
         texts = (f"{float(f'{c:.3g}'):g}" if isinstance(c, float) else str(c) for c in cells)
         print(f"| {' | '.join(texts)} |", flush=True)
 
-    device = jax.devices()[0].device_kind
-    print(f"\njax {jax.__version__}, {device}, {platform.machine()}\n")
+    device = device or f"{jax.devices()[0].device_kind}, {platform.machine()}"
+    print(f"\njax {jax.__version__}, {device}\n")
     line(header)
     line("---" for _ in header)
     for row in rows:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmcts.platforms import Platform, for_platform
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 
 Words = UInt[Array, "W"]
@@ -34,9 +35,14 @@ def read_bits(words: Sequence[Array] | Words, positions: np.ndarray) -> Bool[Arr
 
 
 def read_planes(words: Words, positions: np.ndarray) -> Float[Array, "..."]:
-    """`read_bits` as float32. The barrier keeps XLA's loop flat, and so vectorised."""
-    flat = read_bits(words, positions.ravel()).astype(jnp.float32)
-    return jax.lax.optimization_barrier(flat).reshape(positions.shape)
+    """`read_bits` as float32."""
+
+    def planes(platform: Platform, flat: Array) -> Array:
+        # The barrier keeps a CPU's loop flat, and so vectorised. It would cost a GPU a launch.
+        flat = jax.lax.optimization_barrier(flat) if platform is Platform.CPU else flat
+        return flat.reshape(positions.shape)
+
+    return for_platform(planes, read_bits(words, positions.ravel()).astype(jnp.float32))
 
 
 def count_bits(words: Sequence[Array]) -> Int[Array, ""]:

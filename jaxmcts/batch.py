@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcts.models.game import GameModel, conform
 from jaxmcts.shapes import Array, Float, Key
-from jaxmcts.tree import Tree
 
 Pytree = TypeVar("Pytree")
 
@@ -74,22 +72,6 @@ class Batch:
                 f"{name} must be one number, or one a root {self.shape}, but is {np.shape(value)}"
             )
         return self.flatten(jnp.broadcast_to(jnp.asarray(value, jnp.float32), self.shape))
-
-
-def flatten_roots(model: GameModel, roots: Any) -> tuple[Batch, Any]:
-    """Checks states, or trees to continue, against the game and flattens them."""
-    if isinstance(roots, Tree):
-        conform(roots.state, model.state_type, "the tree's state")
-        if (roots.prior.shape[-1], roots.action_id is not None) != (model.width, model.compact):
-            raise ValueError(
-                f"the tree has {roots.prior.shape[-1]} edges a node, but this search needs"
-                f" {model.width}: pass the game and max_actions that built it"
-            )
-        batch = Batch(roots.size.shape)
-    else:
-        roots = conform(roots, model.state_type, "roots")
-        batch = Batch.of(roots, model.state_type)
-    return batch, batch.flatten(roots)
 
 
 def run_flat(function: Callable[..., Pytree], batch: Batch, *arguments: Any) -> Pytree:

@@ -1,10 +1,14 @@
 """Checks of users' options, made while tracing."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from jaxmcts.shapes import Array
 
 
 def count_option(name: str, value: Any, least: int = 1) -> int:
@@ -18,6 +22,11 @@ def count_option(name: str, value: Any, least: int = 1) -> int:
     if count < least:
         raise ValueError(f"{name} must be at least {least}, got {count}")
     return count
+
+
+def chunk_option(sizes: Iterable[int] | None) -> list[int] | None:
+    """The row counts with which RMCTS may call an evaluator. None suits the device."""
+    return None if sizes is None else [count_option("a chunk size", size) for size in sizes]
 
 
 def check_range(name: str, value: Any, most: float = np.inf, *, positive: bool = False) -> None:
@@ -37,3 +46,12 @@ def check_range(name: str, value: Any, most: float = np.inf, *, positive: bool =
 def is_static_zero(value: Any) -> bool:
     """Whether an option is known to be off, so that its code need not be compiled."""
     return not isinstance(value, jax.core.Tracer) and not np.any(np.asarray(value))
+
+
+def check_shape(name: str, array: Any, expected: tuple[int, ...], meaning: str) -> Array:
+    """`array` as float32, after making sure of its shape."""
+    if np.shape(array) != expected:
+        raise ValueError(
+            f"{name} must have shape {meaning} = {expected}, but has shape {np.shape(array)}"
+        )
+    return jnp.asarray(array).astype(jnp.float32)

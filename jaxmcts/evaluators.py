@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmcts.arrays import where_rows
 from jaxmcts.checks import count_option
-from jaxmcts.engine.pending import seeds_of
 from jaxmcts.game import Game
+from jaxmcts.hashing import mix_bits, seeds_of, unit_interval
 from jaxmcts.leaves import Evaluator, Leaves
 from jaxmcts.models.game import GameModel
 from jaxmcts.shapes import Array, Float, Int, UInt
-from jaxmcts.tree import CHANCE, TERMINAL, has
-from jaxmcts.xla.loops import keep
-from jaxmcts.xla.reductions import best, mix_bits, own_value, unit_interval
+from jaxmcts.tree import CHANCE, TERMINAL, has, own_value
+from jaxmcts.xla.reductions import best
 from jaxmcts.xla.transforms import anywhere, loop
 
 
@@ -41,11 +41,11 @@ def _uniforms(seeds: UInt[Array, "L"], like: Array) -> Float[Array, "L K"]:
 def _random_action(model: GameModel, state: Any, flags: Array, seeds: Array) -> Int[Array, "L"]:
     """A uniformly drawn legal action, or an outcome drawn by its probability."""
     legal = model.legal_actions(state)
-    action = best(jnp.where(legal, _uniforms(seeds, legal), -1))[0]
+    action = best(jnp.where(legal, _uniforms(seeds, legal), -1))
     if model.extras.is_chance:
         chance = has(flags, CHANCE)
-        odds = keep(chance, model.outcome_probabilities(state), 1)
-        action = jnp.where(chance, best(odds / -jnp.log(_uniforms(seeds, odds)))[0], action)
+        odds = where_rows(chance, model.outcome_probabilities(state), 1)
+        action = jnp.where(chance, best(odds / -jnp.log(_uniforms(seeds, odds))), action)
     return action
 
 
@@ -75,8 +75,8 @@ def rollout_evaluator(game: Game, *, num_rollouts: int = 1, max_steps: int = 100
             steps, state, flags, total, scale = carry
             live = ~has(flags, TERMINAL)
             action = _random_action(model, state, flags, mix_bits(seeds, steps))
-            node = model.arrive(state, jnp.where(live, action, -1))
-            total = keep(live, total + scale[:, None] * node.reward, total)
+            node = model.step(state, jnp.where(live, action, -1))
+            total = where_rows(live, total + scale[:, None] * node.reward, total)
             return steps + 1, node.state, node.flags, total, scale * node.discount
 
         start = model.describe(state)

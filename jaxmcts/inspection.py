@@ -14,8 +14,7 @@ from jaxmcts.leaves import Evaluator
 from jaxmcts.models.game import GameModel
 from jaxmcts.result import SearchResult
 from jaxmcts.shapes import Array, Int
-from jaxmcts.tree import BY_PRIOR, CHANCE, PROVEN, action_of, edges_of, has
-from jaxmcts.xla.loops import read
+from jaxmcts.tree import BY_PRIOR, CHANCE, PROVEN, action_at, at_node, edges_at, has
 
 
 def principal_variation(result: SearchResult, max_length: int = 32) -> Int[Array, "... max_length"]:
@@ -27,20 +26,19 @@ def principal_variation(result: SearchResult, max_length: int = 32) -> Int[Array
     """
     batch = Batch(result.action.shape)
     tree, first = batch.flatten((result.tree, result.action))
-    t = jnp.arange(batch.size, dtype=jnp.int32)
     below = (tree.parent == 0) & (tree.action == first[:, None])
 
     def follow(node: Array, _: None) -> tuple[Array, Array]:
-        edges = edges_of(tree, t, node)
-        flags = read(tree.flags, t, node)
+        edges = edges_at(tree, node)
+        flags = at_node(tree.flags, node)
         flags |= tree.flags[:, 0] & BY_PRIOR
         by_return = has(flags, PROVEN | BY_PRIOR) & ~has(flags, CHANCE)
         visits = jnp.where(by_return[:, None], jnp.minimum(edges.visits, 1), edges.visits)
         most = visits.max(-1, keepdims=True)
         edge = jnp.argmax(jnp.where(visits == most, edges.q_value, -jnp.inf), -1).astype("int32")
         going = (node > 0) & (most[:, 0] > 0)
-        child = read(tree.child, t, node, edge).astype(jnp.int32)
-        return jnp.where(going, child, 0), jnp.where(going, action_of(tree, t, node, edge), -1)
+        child = at_node(edges.child, edge)
+        return jnp.where(going, child, 0), jnp.where(going, action_at(tree, node, edge), -1)
 
     length = count_option("max_length", max_length) - 1
     rest = jax.lax.scan(follow, jnp.argmax(below, -1).astype(jnp.int32), length=length)[1]
@@ -59,7 +57,7 @@ def tree_bytes(
     roots = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), model.state_type
     )
-    tree = jax.eval_shape(lambda roots: model.plant(roots, num_nodes), roots)
+    tree = jax.eval_shape(lambda roots: model.init_tree(roots, num_nodes), roots)
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxmcts.arrays import masked_softmax
 from jaxmcts.batch import Batch
 from jaxmcts.checks import check_range, is_static_zero
-from jaxmcts.leaves import masked_prior
-from jaxmcts.models.game import GameModel
 from jaxmcts.shapes import Array, Bool, Float, Key
-from jaxmcts.tree import CHANCE, Tree, has
 
 _PROPOSALS = 4
 
@@ -40,26 +38,16 @@ class RootNoise(NamedTuple):
 
 
 def noisy_prior(
-    prior: Float[Array, "*lane K"], noise: RootNoise | None, is_root: Any = True
-) -> Float[Array, "*lane K"]:
-    """The prior that a search follows."""
+    prior: Float[Array, "... K"], noise: RootNoise | None, is_root: Bool[Array, "..."] | bool = True
+) -> Float[Array, "... K"]:
+    """The prior that a search follows. Rows that hold no action stay negative."""
     if noise is None or is_root is False:
         return prior
     fraction = jnp.where(is_root, noise.fraction, 0)[..., None]
     return jnp.where(prior >= 0, prior + fraction * (noise.sample - prior), prior)
 
 
-def root_mask(model: GameModel, tree: Tree) -> Bool[Array, "T K"]:
-    """The edges that hold the root's actions, known even before it is evaluated."""
-    mask = model.legal_actions(jax.tree.map(lambda x: x[:, 0], tree.state))
-    if model.compact:
-        count = mask.sum(-1, keepdims=True, dtype=jnp.int32)
-        mask = jnp.arange(model.kept_actions, dtype=jnp.int32)[None] < count
-    mask = jnp.pad(mask, [(0, 0), (0, model.width - model.kept_actions)])
-    return mask & ~has(tree.flags[:, :1], CHANCE)
-
-
-def _deal(draws: Float[Array, "T K"], mask: Bool[Array, "T K"]) -> Float[Array, "T K"]:
+def _deal(draws: Float[Array, "... K"], mask: Bool[Array, "... K"]) -> Float[Array, "... K"]:
     rank = jnp.cumsum(mask.astype(jnp.int32), -1, dtype=jnp.int32) - 1
     return jnp.take_along_axis(draws, jnp.maximum(rank, 0), -1, mode="clip")
 
@@ -87,12 +75,12 @@ def dirichlet(
 ) -> Float[Array, "T K"]:
     """A symmetric Dirichlet draw over the edges in `mask`."""
     draws = jax.vmap(_log_gamma, (0, 0, None))(keys, alpha, mask.shape[-1])
-    return jnp.maximum(masked_prior(_deal(draws, mask), mask), 0)
+    return masked_softmax(_deal(draws, mask), mask)
 
 
-def gumbel_noise(keys: Key[Array, "T"], mask: Bool[Array, "T K"]) -> Float[Array, "T K"]:
+def gumbel_noise(key: Key[Array, ""], mask: Bool[Array, "K"]) -> Float[Array, "K"]:
     """A standard Gumbel draw for each edge in `mask`."""
-    return _deal(jax.vmap(lambda k: jax.random.gumbel(k, mask.shape[-1:], "float32"))(keys), mask)
+    return _deal(jax.random.gumbel(key, mask.shape, jnp.float32), mask)
 
 
 class Exploration(NamedTuple):

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcts import tree as trees
+from jaxmcts.arrays import normalized
 from jaxmcts.batch import Batch
-from jaxmcts.shapes import Array, Float, Int, Key
-from jaxmcts.tree import Tree, has, root_edges
+from jaxmcts.shapes import Array, Bool, Float, Int, Key
+from jaxmcts.tree import Tree, edges_at, has
 
 
 class Status(enum.IntEnum):
@@ -55,12 +56,6 @@ class SearchResult(NamedTuple):
     """`Status` bits, 0 when all is well."""
     tree: Tree
     stats: Stats
-
-
-def normalized(weights: Float[Array, "... K"]) -> Float[Array, "... K"]:
-    """Non-negative weights over their sum, or zeros."""
-    total = weights.sum(-1, keepdims=True)
-    return weights / jnp.where(total > 0, total, 1)
 
 
 def visit_shares(visits: Int[Array, "T K"], prior: Float[Array, "T K"]) -> Float[Array, "T K"]:
@@ -120,10 +115,10 @@ def summarize(
     policy: Float[Array, "T K"],
     calls: Int[Array, ""],
     rows: Int[Array, ""],
-    full: Array | bool = False,
+    full: Bool[Array, "T"] | bool = False,
 ) -> SearchResult:
     """The result by action id, from the chosen root edge and the policy over root edges."""
-    edges, flags = root_edges(tree), tree.flags[:, 0]
+    edges, flags = edges_at(tree), tree.flags[:, 0]
     moves = ~has(flags, trees.TERMINAL | trees.CHANCE)
     t = jnp.arange(len(edge), dtype=jnp.int32)
 
@@ -146,7 +141,7 @@ def summarize(
     )
     nodes = tree.size.sum(dtype=jnp.int32)
     return SearchResult(
-        action=jnp.where(moves, trees.action_of(tree, t, jnp.zeros_like(t), edge), -1),
+        action=jnp.where(moves, trees.action_at(tree, jnp.zeros_like(t), edge), -1),
         policy=by_action(policy),
         value=root_value(tree),
         q_value=by_action(edges.q_value),

@@ -1,113 +1,137 @@
-"""What a selection rule sees of a node, and how its scores become a choice of edge."""
+"""A selection rule, and what it sees of a node."""
 
-from typing import Any, NamedTuple, Protocol
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxmcts.shapes import Array, Bool, Float, Int, UInt
-from jaxmcts.tree import CHANCE, Edges, Tree, edges_of, has
-from jaxmcts.xla.loops import keep, read
-from jaxmcts.xla.reductions import best, mix_bits, reduce_one, unit_interval
+from jaxmcts.hashing import mix_bits, unit_interval
+from jaxmcts.shapes import Array, Bool, Float, Int, Key, UInt
+from jaxmcts.tree import Edges, Tree, edges_at
 
 
-class Node(NamedTuple):
-    """What a rule knows of a node. Values are its mover's, and per-node fields end in an axis."""
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """One node with its `K` edges. Values are its mover's."""
 
-    edges: Edges
-    is_root: Bool[Array, "*lane"] | bool
-    visits: Float[Array, "*lane 1"]
-    value: Float[Array, "*lane 1"]
-    estimate: Float[Array, "*lane 1"]
-    pending: tuple[Float[Array, "*lane 1"], Float[Array, "*lane K"]] | None = None
-    """Pending paths through the node and through each edge. None with one slot a tree."""
-    seed: UInt[Array, "*lane"] | None = None
-    is_chance: Bool[Array, "*lane"] | None = None
-    """None where no node is."""
-    shown: Int[Array, "*lane K"] | None = None
-    """Which edges these are, if not all in order. -1 stands for all untried ones left out."""
-    width: int | None = None
-    """With `shown`, how many edges there are in all."""
+    prior: Float[Array, "K"]
+    """0 where an edge is not legal. The root's includes its Dirichlet noise."""
+    legal: Bool[Array, "K"]
+    visits: Int[Array, "K"]
+    """Each edge's simulations, pending ones included."""
+    q_value: Float[Array, "K"]
+    """Each edge's mean return, and 0 where it is untried. A pending simulation counts as a loss."""
+    total_visits: Int[Array, ""]
+    """The node's simulations, its own evaluation included."""
+    value: Float[Array, ""]
+    """Their mean return."""
+    estimate: Float[Array, ""]
+    """The evaluator's value."""
+    is_root: Bool[Array, ""] | bool
+    edge_index: Int[Array, "K"]
+    """Each entry's place among the node's edges: 0 to `K - 1`, unless `is_short`."""
+    num_edges: int
+    seed: UInt[Array, ""]
+    is_short: bool = False
+    """Whether only some of the `num_edges` are shown, as to an `OrderedRule` or a `HalvingRule`."""
 
-    @property
-    def edge_ids(self) -> Int[Array, "*lane K"]:
-        """Each edge's place among all of the node's."""
-        shape = self.edges.prior.shape
-        every = lax.broadcasted_iota("int32", shape, len(shape) - 1)
-        return every if self.shown is None else self.shown
+    @classmethod
+    def of(
+        cls,
+        edges: Edges,
+        visits: Int[Array, ""],
+        value_sum: Float[Array, ""],
+        estimate: Float[Array, ""],
+        is_root: Bool[Array, ""] | bool,
+        seed: UInt[Array, ""] | int = 0,
+    ) -> "Node":
+        """The view of a node that has these statistics."""
+        return cls(
+            prior=jnp.maximum(edges.prior, 0),
+            legal=edges.legal,
+            visits=edges.visits,
+            q_value=edges.q_value,
+            total_visits=visits,
+            value=value_sum / jnp.maximum(visits, 1).astype(jnp.float32),
+            estimate=estimate,
+            is_root=is_root,
+            edge_index=jax.lax.iota(jnp.int32, len(edges.prior)),
+            num_edges=len(edges.prior),
+            seed=jnp.asarray(seed, jnp.uint32),
+        )
 
-    def uniforms(self) -> Float[Array, "*lane K"]:
-        """During selection, a random number in (0, 1) for each edge, the same at every visit."""
-        assert self.seed is not None
-        return unit_interval(mix_bits(self.seed[..., None], self.edge_ids))
+    def uniforms(self) -> Float[Array, "K"]:
+        """A random number in (0, 1) for each edge, the same at every visit."""
+        return unit_interval(mix_bits(self.seed, self.edge_index))
+
+    def listed(self, values: Array) -> Array:
+        """The entries, of an array with one for each of the node's edges, that this view shows."""
+        return values[self.edge_index] if self.is_short else values
+
+
+class Start(NamedTuple):
+    """One tree as its search begins. Its root may not have been evaluated yet."""
+
+    legal: Bool[Array, "K"]
+    visits: Int[Array, "K"]
+    """What the root's edges have from earlier searches."""
+    total_visits: Int[Array, ""]
+    """0 at a root that has not been evaluated, which then spends a simulation on that."""
+    num_simulations: Int[Array, ""]
+    key: Key[Array, ""]
 
 
 class Rule(Protocol):
-    """A way to choose edges: a pytree whose leaves lead with the tree axis.
+    """A way to choose edges, written for one node: a pytree of one tree's settings."""
 
-    Its methods are called with the leaves narrowed to the lane's tree.
+    def score(self, node: Node) -> Float[Array, "K"]:
+        """Scores a node's edges. The legal edge with the highest score is taken."""
+
+
+class OrderedRule(Rule, Protocol):
+    """A rule that tries a node's untried edges in a fixed order.
+
+    Below the root, a CPU then scores a wide node on a short list: its tried edges, its next
+    untried edge, and one entry with `edge_index` -1 that holds the summed prior of the rest.
     """
 
-    def score(self, node: Node) -> Float[Array, "*lane K"]:
-        """Scores a node's edges. Below the root, the scores change only as the node does."""
+    scores_keep_order: ClassVar[bool]
+    """False if adding a small prior to a large Q may round the order away. It is then enforced."""
 
-    def precedence(self, node: Node) -> Float[Array, "*lane K"]:
-        """Only the untried edges with the most of this may be chosen. It never changes."""
-
-    def shortlist(self, tree: Tree) -> tuple[Int[Array, "T C"], "Rule"] | None:
-        """The few edges that new roots will ever choose, and the rule for rows of those alone."""
-        return None
+    def untried_order(self, node: Node) -> Float[Array, "K"]:
+        """Of the untried edges, the rule chooses none but those that rank highest here."""
 
 
-def node_at(tree: Tree, t: Array, index: Array, edges: Edges | None = None) -> Node:
-    """One node in each lane, with all of its edges unless some are given."""
-    visits, value_sum, estimate = (
-        read(table, t, index)[..., None].astype(jnp.float32)
-        for table in (tree.visits, tree.value_sum, tree.estimate)
-    )
-    value = value_sum / jnp.maximum(visits, 1)
-    return Node(edges or edges_of(tree, t, index), index == 0, visits, value, estimate)
+class HalvingRule(Rule, Protocol):
+    """A rule that only ever visits a few of a new root's edges. A CPU scores just those."""
+
+    @property
+    def most_considered(self) -> int:
+        """How many."""
+
+    def root_order(self, root: Node) -> Float[Array, "K"]:
+        """They are the legal edges that rank highest here, before any has a visit."""
 
 
-def root_node(tree: Tree) -> Node:
-    """The `T` roots, as a rule sees them."""
-    t = lax.iota("int32", len(tree.size))
-    return node_at(tree, t, jnp.zeros_like(t))
+def node_at(tree: Tree, index: Int[Array, ""] | int = 0) -> Node:
+    """A node of one finished tree, as a rule sees it."""
+    index = jnp.asarray(index, jnp.int32)
+    visits, value_sum, estimate = (x[index] for x in (tree.visits, tree.value_sum, tree.estimate))
+    return Node.of(edges_at(tree, index), visits, value_sum, estimate, index == 0)
 
 
-def for_selection(
-    node: Node, tree: Tree, seeds: UInt[Array, "T"], t: Array, index: Array, chance: bool
-) -> Node:
-    """The node with its seed, and with its kind if the trees can hold chance nodes."""
-    is_chance = has(read(tree.flags, t, index), CHANCE) if chance else None
-    return node._replace(seed=mix_bits(read(seeds, t), index), is_chance=is_chance)
+def started(
+    rules: Any, trees: Tree, legal: Bool[Array, "T K"], num_simulations: int, keys: Key[Array, "T"]
+) -> Any:
+    """Each tree's rule after its `start` method, if it has one."""
+    if not hasattr(rules, "start"):
+        return rules
+    budget = jnp.full_like(trees.size, num_simulations)
+    start = Start(legal, edges_at(trees).visits, trees.visits[:, 0], budget, keys)
+    return jax.vmap(lambda rule, start: rule.start(start))(rules, start)
 
 
-def _or_by_chance(scores: Array, node: Node, taken: Any) -> Float[Array, "*lane K"]:
-    """At a chance node, each outcome's visits stay within one of its proportion."""
-    if node.is_chance is None:
-        return scores
-    return keep(node.is_chance, node.edges.prior / (taken + node.uniforms()), scores)
-
-
-def untried_order(rule: Rule, node: Node) -> Float[Array, "*lane K"]:
-    """The precedence of the untried edges, and -inf for the others."""
-    untried = node.edges.legal & (node.edges.child == 0)
-    return jnp.where(untried, _or_by_chance(rule.precedence(node), node, 0), -jnp.inf)
-
-
-def choose(
-    rule: Rule, node: Node, is_open: Bool[Array, "*lane K"]
-) -> tuple[Int[Array, "*lane"], Bool[Array, "*lane"]]:
-    """The open edge to take from a node, and whether there is one. Ties go to the lowest."""
-    edges = node.edges
-    if node.shown is None:
-        # A score may round small priors away, so the order of untried edges is kept apart.
-        order = untried_order(rule, node)
-        is_open &= (edges.child > 0) | (order == reduce_one("max", order))
-    taken = edges.visits.astype(jnp.float32) + (node.pending[1] if node.pending else 0)
-    scores = _or_by_chance(rule.score(node), node, taken)
-    lowest = jnp.finfo(jnp.float32).min  # An open edge wins even if its score is -inf or NaN.
-    scores = jnp.where(is_open, jnp.where(scores > lowest, scores, lowest), -jnp.inf)
-    edge, score = best(scores, node.edge_ids)
-    return edge, score > -jnp.inf
+def decided(rules: Any, trees: Tree) -> tuple[Int[Array, "T"], Float[Array, "T K"]]:
+    """The edge and the policy that each tree's rule gives by its `decide` method."""
+    return jax.vmap(lambda rule, tree: rule.decide(node_at(tree)))(rules, trees)

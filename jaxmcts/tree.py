@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcts.shapes import Array, Bool, Float, Int
-from jaxmcts.xla.loops import On, read, write
-from jaxmcts.xla.reductions import own_value
 
 # The bits of `Tree.flags`.
 TERMINAL, CHANCE, TRUNCATED, NON_FINITE, PROVEN, BY_PRIOR = 1, 2, 4, 8, 16, 32
@@ -87,20 +85,20 @@ class Evaluation(NamedTuple):
 
 
 class Edges(NamedTuple):
-    """The edges of one node in each lane."""
+    """The edges of a node, with their statistics."""
 
-    child: Int[Array, "*lane K"]
-    prior: Float[Array, "*lane K"]
-    visits: Int[Array, "*lane K"]
-    return_sum: Float[Array, "*lane K"]
+    child: Int[Array, "... K"]
+    prior: Float[Array, "... K"]
+    visits: Int[Array, "... K"]
+    return_sum: Float[Array, "... K"]
 
     @property
-    def legal(self) -> Bool[Array, "*lane K"]:
+    def legal(self) -> Bool[Array, "... K"]:
         """Which rows hold an action."""
         return self.prior >= 0
 
     @property
-    def q_value(self) -> Float[Array, "*lane K"]:
+    def q_value(self) -> Float[Array, "... K"]:
         """Mean returns for the node's mover, and 0 where there is no visit."""
         return self.return_sum / jnp.maximum(self.visits, 1).astype(jnp.float32)
 
@@ -108,6 +106,14 @@ class Edges(NamedTuple):
 def has(flags: Array, bits: int) -> Bool[Array, "..."]:
     """Whether any of `bits` is set."""
     return flags & bits != 0
+
+
+def own_value(values: Float[Array, "... V"], player: Int[Array, "..."]) -> Float[Array, "..."]:
+    """A player's part of a value: `V` is 1 for player 0's side of a zero-sum game, else `P`."""
+    if values.shape[-1] == 1:
+        return jnp.where(player == 0, values[..., 0], -values[..., 0])
+    seats = jax.lax.broadcasted_iota(np.int32, values.shape, values.ndim - 1)
+    return jnp.where(seats == player[..., None], values, 0).sum(-1)
 
 
 def _child_dtype(trees: int, capacity: int) -> type:
@@ -119,7 +125,7 @@ def _child_dtype(trees: int, capacity: int) -> type:
     return np.int16 if capacity <= 2**15 else np.int32
 
 
-def plant(roots: Arrival, capacity: int, width: int, compact: bool) -> Tree:
+def init_tree(roots: Arrival, capacity: int, width: int, compact: bool) -> Tree:
     """Trees that hold only their roots, not yet evaluated."""
     trees = len(roots.flags)
     nodes, edges = (trees, capacity), (trees, capacity, width)
@@ -149,7 +155,7 @@ def blank_nodes(tree: Tree, capacity: int) -> Tree:
     """Trees like these, with `capacity` unused nodes each."""
     roots = Arrival(*(getattr(tree, name) for name in Arrival._fields))
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x[:, 0]), roots)
-    return plant(zeros, capacity, tree.prior.shape[-1], tree.action_id is not None)
+    return init_tree(zeros, capacity, tree.prior.shape[-1], tree.action_id is not None)
 
 
 def resize(tree: Tree, capacity: int) -> Tree:
@@ -165,51 +171,29 @@ def resize(tree: Tree, capacity: int) -> Tree:
     return jax.tree.map(fill, blank_nodes(tree, capacity), tree)
 
 
-def put(tree: Tree, t: Array, node: Array, on: On = True, **fields: Any) -> Tree:
-    """Writes fields of one node in each lane."""
-    tables = {name: getattr(tree, name) for name in fields}
-    return tree._replace(**write(tables, (t, node), fields, on))
+def at_node(table: Array, node: Int[Array, "..."]) -> Array:
+    """One node's entry of a field, in each tree of any batch shape."""
+    index = jnp.expand_dims(node, range(node.ndim, table.ndim))
+    return jnp.take_along_axis(table, index, node.ndim, mode="clip").squeeze(node.ndim)
 
 
-def evaluated_fields(evaluation: Evaluation, player: Array, flags: Array) -> dict[str, Any]:
-    """The tree fields that an evaluation sets, given the nodes' movers and flags so far."""
-    return {
-        "prior": evaluation.prior,
-        "action_id": evaluation.action_id,
-        "estimate": own_value(evaluation.value, player),
-        "flags": flags | evaluation.flags,
-    }
+def of_children(table: Array, child: Int[Array, "... *N K"]) -> Array:
+    """A field `[... N]` for each edge's child, and 0 where there is none."""
+    count = child.size // max(table[..., 0].size, 1)
+    values = jnp.take_along_axis(table, child.reshape(*table.shape[:-1], count), -1, mode="clip")
+    return jnp.where(child > 0, values.reshape(child.shape), 0)
 
 
-def action_of(tree: Tree, t: Array, node: Array, edge: Array) -> Int[Array, "*lane"]:
-    """An edge's action id."""
-    return edge if tree.action_id is None else read(tree.action_id, t, node, edge)
-
-
-def of_children(table: Array, t: Array, child: Int[Array, "*lane K"]) -> Array:
-    """A node field for each edge's child, and 0 where there is none."""
-    # XLA flattens a gather's indices, and finds an edge's place again by division. Lanes come in
-    # powers of two more often than edges do.
-    values = read(table, t[None], jnp.moveaxis(abs(child), -1, 0))
-    values = jnp.moveaxis(values, 0, t.ndim)
-    # `abs` and a product, since a CPU would branch on `maximum` or a selection.
-    present = (child > 0).astype(values.dtype)
-    return values * jnp.expand_dims(present, range(child.ndim, values.ndim))
-
-
-def edges_to(tree: Tree, t: Array, child: Array, prior: Array) -> Edges:
-    """Gathers the statistics of the edges that lead to these children."""
+def edges_at(tree: Tree, node: Int[Array, "..."] | None = None) -> Edges:
+    """The edges of one node in each tree of any batch shape. None is the root."""
+    child, prior = (
+        table[..., 0, :] if node is None else at_node(table, node)
+        for table in (tree.child, tree.prior)
+    )
     child = child.astype(jnp.int32)
-    visits, return_sum = (of_children(x, t, child) for x in (tree.visits, tree.return_sum))
-    return Edges(child, prior, visits, return_sum)
+    return Edges(child, prior, of_children(tree.visits, child), of_children(tree.return_sum, child))
 
 
-def edges_of(tree: Tree, t: Array, node: Array) -> Edges:
-    """Gathers a node's edges."""
-    return edges_to(tree, t, *read((tree.child, tree.prior), t, node))
-
-
-def root_edges(tree: Tree) -> Edges:
-    """The edges of `T` roots."""
-    t = jnp.arange(len(tree.size), dtype=jnp.int32)
-    return edges_of(tree, t, jnp.zeros_like(t))
+def action_at(tree: Tree, node: Int[Array, "..."], edge: Int[Array, "..."]) -> Int[Array, "..."]:
+    """The action id of one edge in each tree."""
+    return edge if tree.action_id is None else at_node(at_node(tree.action_id, node), edge)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxmcts import native
+from jaxmcts.platforms import Platform, for_platform
 from jaxmcts.shapes import Array, Bool, Float, Int, UInt
 
 _MAX_SIZE = 2**31 - 64  # Ids are int32, and a mask is read in whole words.
@@ -129,11 +130,15 @@ def truncate_in_pure_jax(
         logits = logits.reshape(-1, width)
         # Inside shard_map, both branches must vary over the axes of every operand.
         lowest = ids + sum(jnp.zeros_like(x, jnp.int32, shape=()) for x in (keep, logits))
-        ids = lax.cond(
-            truncated.any(),
-            lambda: jnp.where(truncated[:, None], by_logit(mask, keep, logits), lowest),
-            lambda: lowest,
-        )
+
+        def ranked() -> Array:
+            return jnp.where(truncated[:, None], by_logit(mask, keep, logits), lowest)
+
+        def choose(platform: Platform) -> Array:  # A branch would make a GPU wait for the host.
+            on_cpu = platform is Platform.CPU
+            return lax.cond(truncated.any(), ranked, lambda: lowest) if on_cpu else ranked()
+
+        ids = for_platform(choose)
     ids = ids.reshape(*batch, max_actions)
     return Truncation(ids, ids >= 0, total.reshape(batch), truncated.reshape(batch))
 

@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxmcts.leaves import Evaluator, Leaves
+from jaxmcts.platforms import Platform, for_platform
 from jaxmcts.shapes import Array, Float, Int
 
 Params = dict[str, Array]
@@ -39,14 +40,16 @@ def _dense(x: Float[Array, "... I"], kernel: Float[Array, "I O"], dtype: DTypeLi
     return _matmul(x.reshape(-1, x.shape[-1]), kernel, dtype).reshape(*x.shape[:-1], -1)
 
 
-def _convolve(x: Float[Array, "L H W I"], kernel: Float[Array, "9*I O"], dtype: DTypeLike) -> Array:
+def _plain_convolve(
+    x: Float[Array, "L H W I"], kernel: Float[Array, "9*I O"], dtype: DTypeLike
+) -> Array:
     window = kernel.reshape(3, 3, x.shape[-1], -1).astype(dtype)
     axes = ("NHWC", "HWIO", "NHWC")
     y = lax.conv_general_dilated(x.astype(dtype), window, (1, 1), "SAME", dimension_numbers=axes)
     return y.astype(jnp.float32)
 
 
-def _convolve_backward(dtype: DTypeLike, factors: tuple[Array, Array], grad: Array) -> Any:
+def _gradient_by_products(dtype: DTypeLike, factors: tuple[Array, Array], grad: Array) -> Any:
     x, kernel = factors
     _, height, width, channels = x.shape
     reverse = kernel.reshape(9, channels, -1)[::-1].swapaxes(1, 2).reshape(-1, channels)
@@ -54,12 +57,21 @@ def _convolve_backward(dtype: DTypeLike, factors: tuple[Array, Array], grad: Arr
     shifts = [padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
     rows = grad.reshape(-1, grad.shape[-1])
     by_shift = [_matmul(shift.reshape(-1, channels).T, rows, dtype) for shift in shifts]
-    return _convolve(grad, reverse, dtype), jnp.concatenate(by_shift)
+    return _plain_convolve(grad, reverse, dtype), jnp.concatenate(by_shift)
 
 
-# On a CPU, XLA runs its own gradient of a convolution many times slower inside a loop.
-_convolve_on_cpu = jax.custom_vjp(_convolve, nondiff_argnums=(2,))
-_convolve_on_cpu.defvjp(lambda x, k, dtype: (_convolve(x, k, dtype), (x, k)), _convolve_backward)
+def _convolve_backward(dtype: DTypeLike, factors: tuple[Array, Array], grad: Array) -> Any:
+    def backward(platform: Platform) -> Any:
+        # On a CPU, XLA runs its own gradient of a convolution many times slower inside a loop.
+        if platform is Platform.CPU:
+            return _gradient_by_products(dtype, factors, grad)
+        return jax.vjp(functools.partial(_plain_convolve, dtype=dtype), *factors)[1](grad)
+
+    return for_platform(backward)
+
+
+_convolve = jax.custom_vjp(_plain_convolve, nondiff_argnums=(2,))
+_convolve.defvjp(lambda x, k, dtype: (_plain_convolve(x, k, dtype), (x, k)), _convolve_backward)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +130,7 @@ class Architecture:
                 f"the network is for another game: it takes observations of"
                 f" {math.prod(self.input_shape)} numbers, and this game's have {x.shape[1]}"
             )
-        convolve = _convolve_on_cpu if jax.default_backend() == "cpu" else _convolve
-        trunk = convolve if self.kind == "conv" else _dense
+        trunk = _convolve if self.kind == "conv" else _dense
         x = layer("stem", x.reshape(rows, *self.input_shape), trunk)
         for block in range(self.blocks):
             hidden = jax.nn.relu(layer(f"block{block}_in", x, trunk))
@@ -146,15 +157,27 @@ class _Evaluate:
     """Equal for equal architectures, so that their evaluators share compiled code."""
 
     architecture: Architecture
-    dtype: str
+    dtype: str | None
 
     def __call__(self, params: Params, leaves: Leaves) -> tuple[Array, Array]:
-        logits, value = self.architecture(params, leaves.observation, self.dtype)
+        def outputs(platform: Platform) -> Outputs:
+            dtype = "float32" if platform is Platform.CPU else "bfloat16"
+            return self.architecture(params, leaves.observation, dtype)
+
+        if self.dtype is None:
+            logits, value = for_platform(outputs)
+        else:
+            logits, value = self.architecture(params, leaves.observation, self.dtype)
         if leaves.action_id.shape != logits.shape:  # Truncated by prefix: logits go by row.
             logits = jnp.take_along_axis(logits, jnp.maximum(leaves.action_id, 0), 1, mode="clip")
         return logits, value[:, 0] if value.shape[1] == 1 else rotate(value, leaves.to_play)
 
 
-def as_evaluator(architecture: Architecture, params: Params, dtype: str = "float32") -> Evaluator:
-    """The network as an evaluator that is a pytree of its parameters."""
+def as_evaluator(
+    architecture: Architecture, params: Params, dtype: str | None = "float32"
+) -> Evaluator:
+    """The network as an evaluator that is a pytree of its parameters.
+
+    A `dtype` of None is float32 on a CPU, and bfloat16 elsewhere.
+    """
     return jax.tree_util.Partial(_Evaluate(architecture, dtype), params)

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmcts.arrays import where_rows
 from jaxmcts.game import State
 from jaxmcts.leaves import Evaluator
-from jaxmcts.models.game import GameModel, Probe, conform
+from jaxmcts.models.game import ChanceRun, GameModel, conform
 from jaxmcts.result import SearchResult, Status
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 from jaxmcts.training.network import rotate
 from jaxmcts.training.replay import Examples
 from jaxmcts.truncation import truncate_actions
-from jaxmcts.xla.loops import keep
 from jaxmcts.xla.transforms import vary
 
 
@@ -78,12 +78,12 @@ class SelfPlay:
         states = jax.vmap(model.game.init)(jax.random.split(init_key, count))
         states = conform(states, model.state_type, "the state")
         flags, keys = model.describe(states).flags, jax.random.split(chance_key, count)
-        states = model.probe(states, flags, keys, model.padding()).state
+        states = model.run_chance(states, flags, keys, model.padding()).state
         lengths = jax.random.randint(length_key, (count,), 0, self.opening_moves + 1, jnp.int32)
 
         def move(number: Array, states: State) -> State:
             moved = random_step(model, states, jax.random.fold_in(key, number)).state
-            return keep(number < lengths, moved, states)
+            return where_rows(number < lengths, moved, states)
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(self.opening_moves), move, vary(states, key))
 
@@ -116,7 +116,9 @@ class SelfPlay:
                 guess = evaluate(model.leaves(states, jax.random.split(leaf_key, count)))[1]
                 estimate = guess.astype(jnp.float32).at[rows, mover].set(value)
             fidelity = result.policy[rows, result.action] / result.policy[rows, best]
-            transition = Transition(estimate, self.td_lambda * fidelity, after.offset, after.scale)
+            transition = Transition(
+                estimate, self.td_lambda * fidelity, after.reward, after.discount
+            )
             faulty = result.status & int(Status.NON_FINITE) != 0
             record = states, self._compact(result.policy), mover, transition, ~after.live, faulty
             return after.state, record
@@ -143,21 +145,21 @@ class SelfPlay:
 
 def step(
     model: GameModel, states: State, action: Int[Array, "G"], key: Key[Array, ""], restarts: State
-) -> Probe:
+) -> ChanceRun:
     """Makes each move and draws any chance that follows. A game that ends takes its restart.
 
     Returns:
-        The next states, with the reward on the way as `offset` and the discount as `scale`.
+        The next states, with the reward and the discount on the way.
     """
-    node = model.arrive(states, action)
-    after = model.probe(node.state, node.flags, jax.random.split(key, len(action)), restarts)
+    node = model.step(states, action)
+    after = model.run_chance(node.state, node.flags, jax.random.split(key, len(action)), restarts)
     return after._replace(
-        offset=node.reward + node.discount[:, None] * after.offset,
-        scale=jnp.where(after.live, node.discount * after.scale, 0),
+        reward=node.reward + node.discount[:, None] * after.reward,
+        discount=jnp.where(after.live, node.discount * after.discount, 0),
     )
 
 
-def random_step(model: GameModel, states: State, key: Key[Array, ""]) -> Probe:
+def random_step(model: GameModel, states: State, key: Key[Array, ""]) -> ChanceRun:
     """`step` with uniformly drawn legal moves. A game that would end stays where it is."""
     move_key, chance_key = jax.random.split(key)
     ends = jnp.cumsum(model.legal_actions(states), 1, jnp.int32)

@@ -209,8 +209,8 @@ def _survey(game: Game) -> _Survey:
         def move(carry: Any, key: jax.Array) -> Any:
             states, live, scale = carry
             after = random_step(model, states, key)
-            paid = scale[:, None] * after.offset
-            return (after.state, live & after.live, scale * after.scale), (live, paid)
+            paid = scale[:, None] * after.reward
+            return (after.state, live & after.live, scale * after.discount), (live, paid)
 
         states = SelfPlay(model, NotImplemented).start(key, _SURVEY_GAMES)
         start = states, jnp.ones(_SURVEY_GAMES, bool), jnp.ones(_SURVEY_GAMES, jnp.float32)

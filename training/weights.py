@@ -7,7 +7,6 @@ import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import jax
 import numpy as np
 
 from jaxmcts.game import Game
@@ -67,6 +66,4 @@ def load_evaluator(source: str | os.PathLike[str], dtype: str | None = None) -> 
     Returns:
         An evaluator that is a pytree of its parameters, so `jit` can take it as an argument.
     """
-    architecture, params = read_network(source)
-    dtype = dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
-    return as_evaluator(architecture, params, dtype)
+    return as_evaluator(*read_network(source), dtype)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxmcts.arrays import normalized, where_rows
 from jaxmcts.batch import Batch, run_flat
 from jaxmcts.checks import count_option
 from jaxmcts.game import Game, State
 from jaxmcts.leaves import Evaluator
 from jaxmcts.models.game import GameModel, conform
 from jaxmcts.noise import Exploration, Keys
-from jaxmcts.result import SearchResult, Status, draw_edge, normalized
+from jaxmcts.result import SearchResult, Status, draw_edge
 from jaxmcts.shapes import Array, Bool, Float, Key
-from jaxmcts.xla.loops import keep
 
 _NO_MOVE = int(Status.TERMINAL_ROOT | Status.CHANCE_ROOT)
 
@@ -47,7 +47,7 @@ def _draw_worlds(
     sampled = conform(sampled, model.state_type, "sample_world's result")
     worlds = sampled if given is None else given
     sound = for_each_world(model.extras.is_consistent, worlds).astype(bool)
-    return worlds if given is None else keep(sound, given, sampled), sound
+    return worlds if given is None else where_rows(sound, given, sampled), sound
 
 
 def _split(keys: Key[Array, "T"], count: int) -> Key[Array, "T W"]:

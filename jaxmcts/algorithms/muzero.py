@@ -1,12 +1,13 @@
 """MuZero's ways to choose an edge."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxmcts.algorithms.gumbel import QTransform
-from jaxmcts.rule import Node, Rule
+from jaxmcts.algorithms.qtransforms import QTransform
+from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Float
 
 _TIE_NOISE = 1e-7
@@ -14,27 +15,27 @@ _TIE_NOISE = 1e-7
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class MuZeroRule(Rule):
-    """PUCT as in Schrittwieser et al., 2020, appendix B. Ties are broken at random."""
+class MuZeroRule:
+    """PUCT as in Schrittwieser et al., 2020, equation 2. Ties are broken at random."""
 
     transform: QTransform
-    pb_c_init: Float[Array, "T"]
-    pb_c_base: Float[Array, "T"]
+    pb_c_init: Float[Array, ""]
+    pb_c_base: Float[Array, ""]
+    scores_keep_order: ClassVar[bool] = False
 
-    def score(self, node: Node) -> Float[Array, "*lane K"]:
-        base = self.pb_c_base[..., None]
-        weight = self.pb_c_init[..., None] + jnp.log((node.visits + base + 1) / base)
-        visits = node.edges.visits.astype(jnp.float32)
-        bonus = jnp.sqrt(node.visits) * weight * node.edges.prior / (visits + 1)
+    def score(self, node: Node) -> Float[Array, "K"]:
+        visits, total = node.visits.astype(jnp.float32), node.total_visits.astype(jnp.float32)
+        weight = self.pb_c_init + jnp.log((total + self.pb_c_base + 1) / self.pb_c_base)
+        bonus = jnp.sqrt(total) * weight * node.prior / (visits + 1)
         return self.transform(node) + bonus + _TIE_NOISE * node.uniforms()
 
-    def precedence(self, node: Node) -> Float[Array, "*lane K"]:
-        return self.pb_c_init[..., None] * node.edges.prior + _TIE_NOISE * node.uniforms()
+    def untried_order(self, node: Node) -> Float[Array, "K"]:
+        return self.pb_c_init * node.prior + _TIE_NOISE * node.uniforms()
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class AfterstateRule(Rule):
+class AfterstateRule:
     """Stochastic MuZero (Antonoglou et al., 2022), where outcomes are the edges after the actions.
 
     A node has legal edges of only one kind. Visits to outcomes follow their probabilities.
@@ -42,17 +43,13 @@ class AfterstateRule(Rule):
 
     decisions: MuZeroRule
     num_actions: int = dataclasses.field(metadata={"static": True})
+    scores_keep_order: ClassVar[bool] = False
 
-    def score(self, node: Node) -> Float[Array, "*lane K"]:
-        edges = node.edges
-        by_chance = edges.prior / (edges.visits.astype(jnp.float32) + 1)
-        if node.shown is not None:
-            scores = self.decisions.score(node._replace(width=self.num_actions))
-            return jnp.where(node.shown < self.num_actions, scores, by_chance)
-        actions = jax.tree.map(lambda x: x[..., : self.num_actions], edges)
-        scores = self.decisions.score(node._replace(edges=actions))
-        return jnp.concatenate([scores, by_chance[..., self.num_actions :]], -1)
+    def score(self, node: Node) -> Float[Array, "K"]:
+        by_rule = self.decisions.score(dataclasses.replace(node, num_edges=self.num_actions))
+        by_chance = node.prior / (node.visits.astype(jnp.float32) + 1)
+        return jnp.where(node.edge_index < self.num_actions, by_rule, by_chance)
 
-    def precedence(self, node: Node) -> Float[Array, "*lane K"]:
-        is_action = node.edge_ids < self.num_actions
-        return jnp.where(is_action, self.decisions.precedence(node), node.edges.prior)
+    def untried_order(self, node: Node) -> Float[Array, "K"]:
+        is_action = node.edge_index < self.num_actions
+        return jnp.where(is_action, self.decisions.untried_order(node), node.prior)

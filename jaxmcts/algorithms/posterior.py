@@ -1,12 +1,15 @@
 """Policies that trade a node's returns against its prior."""
 
+import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxmcts.shapes import Array, Float
-from jaxmcts.xla.reductions import reduce_one, reduce_together
-from jaxmcts.xla.transforms import loop
+from jaxmcts.arrays import normalized
+from jaxmcts.platforms import Platform, for_platform
+from jaxmcts.shapes import Array, Bool, Float
 
 Posterior = Callable[[Float[Array, "K"], Float[Array, "K"], Float[Array, ""]], Float[Array, "K"]]
 """`(prior, q, lam) -> weights` for one node.
@@ -14,15 +17,38 @@ Posterior = Callable[[Float[Array, "K"], Float[Array, "K"], Float[Array, ""]], F
 `prior` sums to 1 and is 0 on actions to leave out. The search normalises the weights.
 """
 
-_NEWTON_STEPS = 30
-_NEWTON_TOLERANCE = 2e-6
-_LEAST = 1e-20  # Priors below this would overflow the derivative.
+_STEPS = 8
+_TOLERANCE = 2e-6
+_LEAST = 1e-20  # Smaller priors count as 0, since float32 could not hold the steps below.
 
 
 def _gaps(prior: Array, q: Array, lam: Array) -> Float[Array, "K"]:
     """How far each return is below the best, in units of `lam`."""
-    top = reduce_one("max", jnp.where(prior > _LEAST, q, -jnp.inf))
+    top = jnp.where(prior > _LEAST, q, -jnp.inf).max()
     return jnp.where(prior > _LEAST, jnp.minimum((top - q) / jnp.maximum(lam, _LEAST), 1e30), 1e30)
+
+
+def _improve(prior: Array, gaps: Array, delta: Array) -> tuple[Array, Array]:
+    """A step towards the `delta` at which `sum(prior / (delta + gaps))` is 1, and the sum so far.
+
+    Growing `delta` to `delta * (1 + s)` divides each term by `1 + s * x`, where `x` is
+    `delta / (delta + gap)`. The step merges the terms into two that have the same sum, and the same
+    mean and variance of `x`, one of them at `x = 1`. Then `s` solves a quadratic. The two terms
+    never exceed the true sum (Gauss-Radau quadrature), so `delta` rises monotonically.
+    """
+    inverse = 1 / (delta + gaps)
+    terms, x = prior * inverse, delta * inverse
+    total = terms.sum()
+    mean = (terms * x).sum() / total
+    variance = jnp.maximum((terms * x * x).sum() / total - mean**2, 0)
+    other_x = jnp.maximum(mean - variance / jnp.maximum(1 - mean, 1e-30), 0)
+    linear, excess = 1 + other_x - total * (1 + other_x - mean), jnp.maximum(total - 1, 0)
+    root = jnp.sqrt(linear**2 + 4 * other_x * excess)
+    # Each form of the solution is free of cancellation on its side of 0.
+    above, below = 2 * excess, linear + root
+    above = jnp.where(linear > 0, above, root - linear)
+    below = jnp.where(linear > 0, below, 2 * other_x)
+    return jnp.minimum(delta + delta * above / jnp.maximum(below, 1e-30), 1), total
 
 
 def regularized_posterior(
@@ -30,23 +56,23 @@ def regularized_posterior(
 ) -> Float[Array, "K"]:
     """`lam * prior / (u - q)`, for the one `u > max q` that makes it sum to 1.
 
-    It maximises `policy . q - lam * KL(prior, policy)` (Grill et al., 2020). Newton's method finds
-    `(u - max q) / lam`, which float32 resolves where it cannot resolve `u`. It starts left of the
-    root and works on the reciprocal of the sum, which is nearly linear, so it rises monotonically.
+    It maximises `policy . q - lam * KL(prior, policy)` (Grill et al., 2020). The unknown is
+    `(u - max q) / lam`, which float32 resolves where it cannot resolve `u`.
     """
     gaps = _gaps(prior, q, lam)
 
-    def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        delta, _, steps = carry
-        inverse = 1 / (delta + gaps)
-        total, slope = reduce_together(("sum", prior * inverse), ("sum", prior * inverse * inverse))
-        return delta + total * (total - 1) / slope, total[0] - 1, steps + 1
+    def solve(platform: Platform, delta: Array) -> Array:
+        if platform is Platform.ACCELERATOR:  # A test of convergence would cost more than a step.
+            for _ in range(_STEPS):
+                delta = _improve(prior, gaps, delta)[0]
+            return delta
+        return lax.while_loop(
+            lambda c: (c[1] > 1 + _TOLERANCE) & (c[2] < _STEPS),
+            lambda c: (*_improve(prior, gaps, c[0]), c[2] + 1),
+            (delta, delta + 2, jnp.int32(0)),
+        )[0]
 
-    def going(carry: tuple[Array, Array, Array]) -> Array:
-        return (carry[1] > _NEWTON_TOLERANCE) & (carry[2] < _NEWTON_STEPS)
-
-    start = reduce_one("max", prior - gaps)
-    return prior / (loop(going, improve, (start, jnp.float32(1), jnp.int32(0)))[0] + gaps)
+    return prior / (for_platform(solve, jnp.maximum((prior - gaps).max(), _LEAST)) + gaps)
 
 
 def softmax_posterior(
@@ -54,3 +80,34 @@ def softmax_posterior(
 ) -> Float[Array, "K"]:
     """Weights `prior * exp(q / lam)`, which maximise `policy . q - lam * KL(policy, prior)`."""
     return prior * jnp.exp(-_gaps(prior, q, lam))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weighing:
+    """A posterior, with the scale of its `lam`.
+
+    Attributes:
+        c_puct: The scale.
+        posterior: Weighs the edges.
+        by_span: Whether `c_puct` is in units of the span of each node's returns.
+    """
+
+    c_puct: Float[Array, ""]
+    posterior: Posterior = dataclasses.field(metadata={"static": True})
+    by_span: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def unit(self, q: Float[Array, "K"], counted: Bool[Array, "K"]) -> Float[Array, ""]:
+        """The scale at a node whose counted edges have these returns."""
+        if not self.by_span:
+            return self.c_puct
+        low, high = jnp.where(counted, q, 1e37).min(), jnp.where(counted, q, -1e37).max()
+        # Returns that differ only by rounding stay equal.
+        return self.c_puct * jnp.maximum(high - low, 1e-4 * jnp.maximum(abs(low), abs(high)))
+
+    def __call__(self, prior: Array, q: Array, lam: Array) -> Float[Array, "K"]:
+        """The posterior's weights over the edges that have any prior."""
+        weights = self.posterior(normalized(prior), q, lam)
+        if jnp.shape(weights) != prior.shape:
+            raise ValueError(f"the posterior must return one weight an edge, [K] = {prior.shape}")
+        return jnp.where(prior > 0, weights.astype(jnp.float32), 0)

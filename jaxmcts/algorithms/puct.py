@@ -1,59 +1,47 @@
 """AlphaZero's search."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxmcts.batch import Batch, flatten_roots, run_flat
-from jaxmcts.checks import check_range, count_option
+from jaxmcts.batch import Batch
+from jaxmcts.checks import check_range
 from jaxmcts.game import Game
 from jaxmcts.leaves import Evaluator
-from jaxmcts.mcts import grow, starting_tree
-from jaxmcts.models.game import GameModel
-from jaxmcts.noise import Exploration, Keys, RootNoise, noisy_prior, root_mask
-from jaxmcts.result import SearchResult, draw_edge, restore, summarize, visit_shares
-from jaxmcts.rule import Node, Rule
+from jaxmcts.mcts import search_by_rule
+from jaxmcts.result import SearchResult
+from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Float
-from jaxmcts.tree import Tree, root_edges
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class PuctRule(Rule):
+class PuctRule:
     """Scores an edge by `Q + c_puct * prior * sqrt(N) / (1 + n)`."""
 
-    c_puct: Float[Array, "T"]
-    virtual_loss: Float[Array, "T"]
-    noise: RootNoise | None
+    c_puct: Float[Array, ""]
     first_play: str = dataclasses.field(metadata={"static": True})
+    scores_keep_order: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, batch: Batch, c_puct: Any, first_play: str, virtual_loss: Any) -> "PuctRule":
-        """Checks users' values."""
+    def for_batch(cls, batch: Batch, c_puct: Any, first_play: str) -> "PuctRule":
+        """Each root's rule, from users' values."""
         check_range("c_puct", c_puct)
-        check_range("virtual_loss", virtual_loss)
         if first_play not in ("parent", "zero"):
             raise ValueError(f'first_play must be "parent" or "zero", got {first_play!r}')
-        loss = batch.option("virtual_loss", virtual_loss)
-        return cls(batch.option("c_puct", c_puct), loss, None, first_play)
+        return cls(batch.option("c_puct", c_puct), first_play)
 
-    def score(self, node: Node) -> Float[Array, "*lane K"]:
-        visits, total = node.edges.visits.astype(jnp.float32), node.edges.return_sum
-        node_visits = node.visits
-        if node.pending:
-            node_visits, visits = node_visits + node.pending[0], visits + node.pending[1]
-            total -= self.virtual_loss[..., None] * node.pending[1]
+    def score(self, node: Node) -> Float[Array, "K"]:
+        visits, total = node.visits.astype(jnp.float32), node.total_visits.astype(jnp.float32)
         untried = node.value if self.first_play == "parent" else 0
-        q_value = jnp.where(visits > 0, total / jnp.maximum(visits, 1), untried)
-        prior = noisy_prior(node.edges.prior, self.noise, node.is_root)
-        return q_value + self.c_puct[..., None] * jnp.sqrt(node_visits) * prior / (1 + visits)
+        q_value = jnp.where(node.visits > 0, node.q_value, untried)
+        return q_value + self.c_puct * jnp.sqrt(total) * node.prior / (1 + visits)
 
-    def precedence(self, node: Node) -> Float[Array, "*lane K"]:
-        prior = noisy_prior(node.edges.prior, self.noise, node.is_root)
-        return jnp.where(self.c_puct[..., None] > 0, prior, 0)
+    def untried_order(self, node: Node) -> Float[Array, "K"]:
+        return jnp.where(self.c_puct > 0, node.prior, 0)
 
 
 def puct(
@@ -102,24 +90,16 @@ def puct(
     Returns:
         A result whose `policy` is the visit shares.
     """
-    model = GameModel(game, max_actions, truncate)
-    num_simulations = count_option("num_simulations", num_simulations)
-    slots = min(count_option("leaves_per_call", leaves_per_call), num_simulations)
-    batch, roots = flatten_roots(model, roots)
-    fresh = not isinstance(roots, Tree)
-    rule = PuctRule.of(batch, c_puct, first_play, virtual_loss)
-    exploration = Exploration.of(batch, temperature, dirichlet_fraction, dirichlet_alpha)
-
-    def search(roots: Any, keys: Keys, rule: PuctRule, exploration: Exploration) -> SearchResult:
-        tree = starting_tree(model, roots, num_simulations, capacity)
-        noise = exploration.noise(keys.noise, root_mask(model, tree))
-        rule = dataclasses.replace(rule, noise=noise)
-        tree, growth = grow(model, evaluate, tree, rule, keys.leaves, num_simulations, fresh, slots)
-        edges = root_edges(tree)
-        prior = noisy_prior(edges.prior, noise)
-        policy = visit_shares(edges.visits, prior)
-        edge = draw_edge(policy, prior, exploration.temperature, keys.action)
-        return summarize(tree, game.num_actions, edge, policy, *growth)
-
-    keys = Keys.split(batch.keys(key))
-    return restore(batch, run_flat(search, batch, roots, keys, rule, exploration))
+    return search_by_rule(
+        *(game, evaluate, roots, key),
+        lambda batch: PuctRule.for_batch(batch, c_puct, first_play),
+        num_simulations=num_simulations,
+        leaves_per_call=leaves_per_call,
+        virtual_loss=virtual_loss,
+        max_actions=max_actions,
+        truncate=truncate,
+        temperature=temperature,
+        dirichlet_fraction=dirichlet_fraction,
+        dirichlet_alpha=dirichlet_alpha,
+        capacity=capacity,
+    )

@@ -1,96 +1,68 @@
-"""Recursive Monte-Carlo tree search."""
+"""Recursive Monte-Carlo tree search (Frankston and Howard, arXiv 2601.01301)."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
-from jaxmcts.algorithms.adaptive_rmcts import Allocation
-from jaxmcts.algorithms.posterior import Posterior, regularized_posterior
-from jaxmcts.batch import flatten_roots, run_flat
-from jaxmcts.checks import check_range, count_option
-from jaxmcts.engine.breadth_first import Recursion
-from jaxmcts.engine.pending import seeds_of
-from jaxmcts.game import Game
+from jaxmcts.algorithms.adaptive_rmcts import AdaptiveAllocator
+from jaxmcts.algorithms.posterior import Posterior, Weighing, regularized_posterior
+from jaxmcts.allocator import Allocator, Branching, Summary, with_estimate
+from jaxmcts.arrays import normalized, weighted_mean
+from jaxmcts.batch import Batch
+from jaxmcts.checks import check_range, chunk_option, count_option
+from jaxmcts.game import Game, extras
 from jaxmcts.leaves import Evaluator
-from jaxmcts.models.game import GameModel
-from jaxmcts.noise import Exploration, Keys, noisy_prior, root_mask
-from jaxmcts.result import SearchResult, draw_edge, normalized, restore, summarize
-from jaxmcts.shapes import Array, Float, Int, Key
-from jaxmcts.tree import Arrival, Evaluation, Tree, root_edges
-from jaxmcts.xla.transforms import Captured, capture, fold_vmap, vary
+from jaxmcts.mcts import search_by_allocator
+from jaxmcts.result import SearchResult
+from jaxmcts.shapes import Array, Float, Int
 
 
-def _default_chunk_sizes(trees: int, num_simulations: int, rounds: int) -> list[int]:
-    """A CPU pays for padding rows and an accelerator for calls, so the sizes differ."""
-    total = trees * num_simulations
-    part = trees * math.ceil(num_simulations / rounds)
-    if jax.default_backend() != "cpu":
-        widest = min(2 ** math.ceil(math.log2(min(2 * part, total))), 8192)
-        return [size for size in (widest, widest // 4, widest // 16) if size >= min(widest, 256)]
-    size = min(2 ** round(math.log2(max(total**0.5 / 2, 1))), 256)
-    if rounds > 1 and part <= 64:  # A small search's round fits in one call.
-        return [2 * part, part]
-    # Many roots keep most levels wide, and wide calls make better use of several cores.
-    return [min(2 ** int(math.log2(trees)), 1024), size] if trees >= 512 else [size]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PaperAllocator:
+    """The paper's algorithm, for a node with a budget of `N` simulations.
 
+    1. A terminal node returns its payoff.
+    2. Otherwise one simulation buys the prior and the value `v0`.
+    3. The other `T = N - 1` are split among the actions by systematic sampling of the prior.
+    4. Each action with a share is searched in the same way, which gives its `Q`.
+    5. The policy is the posterior over those actions, with `lam = c_puct / sqrt(T)`.
+    6. The node's value is `(v0 + T * sum(policy * Q)) / N`.
 
-def recurse(
-    tree: Tree,
-    arrive: Callable[..., Arrival],
-    evaluate: Callable[..., Evaluation],
-    allocation: Allocation,
-    keys: Key[Array, "T"],
-    *,
-    rounds: int = 1,
-    chunk_sizes: Sequence[int] | None = None,
-    position_key: Callable[..., Array] | None = None,
-) -> tuple[Tree, Float[Array, "T K"], Int[Array, ""], Int[Array, ""]]:
-    """Fills newly planted trees by RMCTS. `Recursion` describes the arguments.
-
-    Returns:
-        The trees, the roots' policies by edge, and the evaluator's calls and rows.
+    The engine does steps 1, 2 and 4, and draws the sample.
     """
-    capacity, rounds = tree.capacity, min(rounds, tree.capacity)
 
-    def sizes_for(trees: int) -> Sequence[int]:
-        return chunk_sizes or _default_chunk_sizes(trees, capacity, rounds)
+    weigh: Weighing
+    rounds: ClassVar[int] = 1
 
-    tree, keys = vary((tree, keys), allocation)
-    row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.flags[0, 0], keys[0])
-    traced = sizes_for(len(keys))
-    evaluator = capture(evaluate, row, traced)
-    stages = capture(arrive, vary(row, evaluator), [max(traced)]), evaluator
-    reads_key = stages[1].reads[2]
+    def offer(self, remaining: Int[Array, ""], round: Int[Array, ""]) -> Int[Array, ""]:
+        return remaining
 
-    def batched(batch: Any, arrive: Captured, evaluate: Captured) -> Any:
-        tree, allocation, keys = batch
-        # Under vmap the batch has grown, and wider chunks are made of several traced ones.
-        sizes = {
-            size if size in traced else -(-size // max(traced)) * max(traced)
-            for size in sizes_for(len(keys))
-        }
-        shared = None if reads_key else position_key
-        recursion = Recursion(
-            arrive,
-            evaluate,
-            shared,
-            tuple(sorted(sizes, reverse=True)),
-            allocation,
-            keys,
-            seeds_of(keys),
-            capacity,
-        )
-        work = recursion.run(tree, rounds)
-        counts = (jnp.broadcast_to(count, keys.shape) for count in (work.calls, work.rows))
-        return work.tree, work.policy, *counts
+    def accept(self, share: Int[Array, ""], round: Int[Array, ""]) -> Int[Array, ""]:
+        return share
 
-    tree, policy, calls, rows = fold_vmap(batched, (tree, allocation, keys), *stages)
-    prior = jnp.maximum(noisy_prior(tree.prior[:, 0], allocation.noise), 0)
-    return tree, jnp.where(tree.visits[:, :1] > 1, policy, normalized(prior)), calls[0], rows[0]
+    def split(self, node: Branching, budget: Float[Array, ""]) -> Float[Array, "K"]:
+        """Step 3."""
+        return node.prior
+
+    def combine(self, node: Branching) -> Summary:
+        """Steps 5 and 6. A chance node takes the mean over its sample instead."""
+        spent = node.visits.sum()
+        lam = self.weigh.unit(node.q_value, node.tried) * lax.rsqrt(jnp.maximum(spent, 1))
+        weights = self.weigh(jnp.where(node.tried, node.prior, 0), node.q_value, lam)
+        weights = jnp.where(node.is_chance, node.visits, weights)
+        mean = weighted_mean(weights, node.returns)
+        return Summary(normalized(weights), with_estimate(mean, node.estimate, spent))
+
+
+def allocator_for(weigh: Weighing, rounds: int, max_return: float | None = None) -> Allocator:
+    """The paper's allocator for one round, and the adaptive one for more."""
+    return PaperAllocator(weigh) if rounds == 1 else AdaptiveAllocator(weigh, rounds, max_return)
 
 
 def rmcts(
@@ -142,33 +114,22 @@ def rmcts(
     Returns:
         A result whose `policy` is the root's posterior.
     """
-    model = GameModel(game, max_actions, truncate)
     num_simulations = count_option("num_simulations", num_simulations)
-    rounds = count_option("rounds", rounds)
+    rounds = min(count_option("rounds", rounds), num_simulations)
     check_range("c_puct", c_puct)
-    if chunk_sizes is not None:
-        chunk_sizes = [count_option("a chunk size", size) for size in chunk_sizes]
-    if isinstance(roots, Tree):
-        raise TypeError("rmcts starts from states: puct and gumbel can continue a tree")
-    (batch, roots), extras = flatten_roots(model, roots), model.extras
-    exploration = Exploration.of(batch, temperature, dirichlet_fraction, dirichlet_alpha)
 
-    def search(roots: Any, keys: Keys, c_puct: Array, exploration: Exploration) -> SearchResult:
-        tree, padding = model.plant(roots, num_simulations), model.padding()
-        noise = exploration.noise(keys.noise, root_mask(model, tree))
-        tree, policy, calls, rows = recurse(
-            tree,
-            lambda state, action, _: model.arrive(state, action),
-            lambda *nodes: model.evaluation(evaluate, padding, *nodes),
-            Allocation(c_puct, noise, posterior, extras.is_chance is not None, extras.max_return),
-            keys.leaves,
-            rounds=rounds,
-            chunk_sizes=chunk_sizes,
-            position_key=extras.position_key if skip_repeats else None,
-        )
-        prior = noisy_prior(root_edges(tree).prior, noise)
-        edge = draw_edge(policy, prior, exploration.temperature, keys.action)
-        return summarize(tree, game.num_actions, edge, policy, calls, rows)
+    def allocators_for(batch: Batch) -> Allocator:
+        weigh = Weighing(batch.option("c_puct", c_puct), posterior)
+        return allocator_for(weigh, rounds, extras(game).max_return)
 
-    arguments = roots, Keys.split(batch.keys(key)), batch.option("c_puct", c_puct), exploration
-    return restore(batch, run_flat(search, batch, *arguments))
+    return search_by_allocator(
+        *(game, evaluate, roots, key, allocators_for),
+        num_simulations=num_simulations,
+        max_actions=max_actions,
+        truncate=truncate,
+        temperature=temperature,
+        dirichlet_fraction=dirichlet_fraction,
+        dirichlet_alpha=dirichlet_alpha,
+        skip_repeats=skip_repeats,
+        chunk_sizes=chunk_option(chunk_sizes),
+    )

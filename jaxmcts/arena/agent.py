@@ -117,9 +117,7 @@ def _policy_moves(
     if model.extras.view and model.extras.sample_world:  # An evaluator may read `leaves.state`.
         views = jax.vmap(model.extras.view)(states, jax.vmap(game.to_play)(states))
         states = jax.vmap(model.extras.sample_world)(views, worlds)
-    nodes = model.evaluation(
-        evaluate, model.padding(), states, model.describe(states).flags, leaves
-    )
+    nodes = model.evaluate(evaluate, model.padding(), states, model.describe(states).flags, leaves)
     temperature = Batch(keys.shape).option("temperature", temperature)
     edge = draw_edge(jnp.maximum(nodes.prior, 0), nodes.prior, temperature, draws)
     return edge if nodes.action_id is None else nodes.action_id[jnp.arange(len(edge)), edge]

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmcts.arrays import where_rows
 from jaxmcts.batch import Batch
 from jaxmcts.game import Game, State
 from jaxmcts.models.game import GameModel, conform
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 from jaxmcts.tree import CHANCE, TERMINAL, has
-from jaxmcts.xla.loops import keep
 from jaxmcts.xla.transforms import loop
 
 WAIT, RANDOM = -1, -2
@@ -43,10 +43,10 @@ def referee(game: Game, table: Table, actions: Int[Array, "G"], may_end: bool = 
     model = GameModel(game)
 
     def play(table: Table, actions: Int[Array, "G"]) -> tuple[Table, Bool[Array, "G"]]:
-        node, moved = model.arrive(table.state, actions), actions >= 0
+        node, moved = model.step(table.state, actions), actions >= 0
         rewards = jnp.asarray(jax.vmap(game.rewards)(node.state), jnp.float32)
         key = jax.lax.select(moved, _fold(table.key, 0), table.key)
-        payoff = keep(moved, table.payoff + rewards, table.payoff)
+        payoff = where_rows(moved, table.payoff + rewards, table.payoff)
         mover = jnp.where(has(node.flags, TERMINAL), -1, node.player)
         return Table(node.state, key, payoff, mover), has(node.flags, CHANCE)
 
@@ -56,7 +56,7 @@ def referee(game: Game, table: Table, actions: Int[Array, "G"], may_end: bool = 
 
     def roll(carry: tuple[Table, Array]) -> tuple[Table, Array]:
         table, chance = carry
-        odds = keep(chance, model.outcome_probabilities(table.state), 1)
+        odds = where_rows(chance, model.outcome_probabilities(table.state), 1)
         return play(table, jnp.where(chance, draw(table.key, odds), WAIT))
 
     drawn = draw(table.key, model.legal_actions(table.state))
@@ -65,7 +65,7 @@ def referee(game: Game, table: Table, actions: Int[Array, "G"], may_end: bool = 
     after, _ = loop(lambda c: c[1].any(), roll, carry) if model.extras.is_chance else carry
     stands = (after.mover >= 0) | may_end
     now, before = ((x.state, x.payoff, x.mover) for x in (after, table))
-    state, payoff, mover = keep(stands, now, before)
+    state, payoff, mover = where_rows(stands, now, before)
     return Table(state, after.key, payoff, mover)
 
 

@@ -34,7 +34,7 @@ def _arrive(game: Game, state: State, action: Int[Array, ""], seed: Int[Array, "
     """The position after `action`, or with -1 the start."""
     model, first = GameModel(game), game.init(jax.random.key(seed))
     state = jax.tree.map(lambda x, y: jnp.where(action < 0, x, y)[None], first, state)
-    node = model.arrive(state, action[None])
+    node = model.step(state, action[None])
     odds = model.outcome_probabilities(node.state) if model.extras.is_chance else None
     over, chance = node.flags & TERMINAL != 0, node.flags & CHANCE != 0
     legal, rewards = model.legal_actions(node.state), jax.vmap(game.rewards)(node.state)

@@ -1,358 +1,395 @@
 """The RMCTS recursion, as breadth-first passes over queues that all roots share.
 
-Budget is *poured* from a node into its edges. New children wait in one first-in-first-out queue,
-where they are *stepped*, *evaluated* a chunk at a time, and *settled*: those with budget left pour
-in their turn. When nothing is left to pour, the nodes that poured are updated in reverse order.
-A node's index, and so its random offset, depend on its own tree alone.
+A node with a budget *splits* it among its edges, which creates children. Each child is *stepped*
+to get its state, is *evaluated* in a chunk with others, and is then *finished*: it takes its first
+value, and queues the rest of its budget. When nothing is left to split, the nodes that did split
+*combine* their children's returns, in reverse order.
+
+The queues are first in, first out. So a node's index, and with it its random draws, depend on its
+own tree alone, and not on the sizes of blocks or chunks.
 """
 
 import dataclasses
 import functools
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcts.algorithms.adaptive_rmcts import Allocation, Rounds, split_budget
-from jaxmcts.engine.repeats import Seen, first_occurrence, nothing_seen
+from jaxmcts.allocator import Allocator, Branching, with_estimate
+from jaxmcts.engine.queues import Nodes, Outcome, Queue, Work
+from jaxmcts.engine.repeats import first_occurrence, nothing_seen
+from jaxmcts.hashing import mix_bits, unit_interval
+from jaxmcts.noise import RootNoise, noisy_prior
+from jaxmcts.platforms import Platform
 from jaxmcts.shapes import Array, Float, Int, Key, UInt
-from jaxmcts.tree import (
-    BY_PRIOR,
-    MAX_NODES,
-    PROVEN,
-    TERMINAL,
-    Tree,
-    evaluated_fields,
-    has,
-    put,
-)
-from jaxmcts.xla import loops as lanes
-from jaxmcts.xla.loops import On, append, read, write
-from jaxmcts.xla.reductions import mix_bits, own_value, unit_interval
-from jaxmcts.xla.transforms import Captured, loop, vary
-
-_LOCKSTEP_WIDTH = 4096
+from jaxmcts.tree import CHANCE, PROVEN, TERMINAL, Arrival, Evaluation, Tree, has, own_value
+from jaxmcts.xla import chunks, loops
+from jaxmcts.xla.encodings import Packed
+from jaxmcts.xla.indexing import On, read, read_children, write
+from jaxmcts.xla.reductions import with_joint_reductions
+from jaxmcts.xla.transforms import loop, vary
 
 
-class Queue(NamedTuple):
-    """Items from `head` up to `tail` are waiting."""
+def systematic_shares(
+    weights: Float[Array, "... K"], budget: Int[Array, "..."], offset: Float[Array, "..."]
+) -> Int[Array, "... K"]:
+    """How many of the points `offset + i` fall in each edge's slice of `budget * cumsum(weights)`.
 
-    items: Any
-    head: Int[Array, ""]
-    tail: Int[Array, ""]
+    The weights sum to 1 or less. They are summed as integers, so the shares always total `budget`
+    and an edge of weight 0 gets none, whatever the order of the additions.
+    """
+    units = (weights * 2.0**30).astype(jnp.int32)
+    ends = loops.running_sum(units)
+    total, budget = ends[..., -1:], budget[..., None]
 
-    @property
-    def waiting(self) -> Int[Array, ""]:
-        """How many."""
-        return self.tail - self.head
+    def points_below(end: Array) -> Array:
+        fraction = end.astype(jnp.float32) / jnp.maximum(total, 1).astype(jnp.float32)
+        reach = fraction * budget.astype(jnp.float32)
+        passes_offset = reach - jnp.floor(reach) > offset[..., None]
+        count = reach.astype(jnp.int32) + passes_offset.astype(jnp.int32)
+        return jnp.where(end == total, budget, jnp.minimum(count, budget))
 
-    def push(self, values: Any, on: On) -> "Queue":
-        """Adds an item from each lane that is on."""
-        items, tail = append(self.items, self.tail, values, on)
-        return Queue(items, self.head, tail)
-
-    def take(self, size: int) -> tuple["Queue", Int[Array, "size"], Int[Array, ""]]:
-        """Takes up to `size` items: their places, padded with the last one, and their number."""
-        count = jnp.minimum(self.waiting, size)
-        places = self.head + jnp.minimum(lax.iota(np.int32, size), count - 1)
-        return self._replace(head=self.head + count), places, count
+    return points_below(ends) - points_below(ends - units)
 
 
-class Work(NamedTuple):
-    """A search in progress. Queues name a node by `t * N + node`."""
+def _with_value(work: Work, row: Array, value: Array, proof: Any, on: On) -> Work:
+    """Sets a node's value, and the return of the edge that leads to it."""
+    node = read(work.nodes.arrival, row)
+    edge_return = node.reward + node.discount[..., None] * value
+    outcome = Outcome(value, edge_return, node.flags & TERMINAL | proof)
+    return work._replace(
+        nodes=work.nodes._replace(outcome=write(work.nodes.outcome, (row,), outcome, on))
+    )
 
-    tree: Tree
-    first_value: Float[Array, "T N V"]
-    value: Float[Array, "T N V"]
-    gain: Float[Array, "T N V"]
-    """The return of the edge that leads to the node."""
-    policy: Float[Array, "T K"]
-    """The root's posterior."""
-    fresh: Queue
-    """Every node, in order of birth. The waiting ones have not been stepped."""
-    settled: Int[Array, ""]
-    """How many of `fresh` have been."""
-    unique: Queue
-    """Places in `fresh` of the nodes to evaluate."""
-    seen: Seen | None
-    pours: Queue
-    """This round's nodes that pour, and their amounts."""
-    last_child: Int[Array, "M"]
-    """The last node that each pour made."""
-    level_start: Int[Array, "M"]
-    """At the last of each run of pours that do not depend on each other, the run's start."""
-    calls: Int[Array, ""]
-    rows: Int[Array, ""]
+
+def _put(work: Work, row: Array, on: On, **fields: Any) -> Work:
+    tables = {name: getattr(work.nodes, name) for name in fields}
+    return work._replace(nodes=work.nodes._replace(**write(tables, (row,), fields, on)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Recursion:
+class BreadthFirst:
     """One search's fixed parts.
 
     Attributes:
-        arrive: `(parent state, action, key) -> Arrival`. Action -1 asks for the parent itself.
+        platform: The one being compiled for.
+        step: `(parent state, action, key) -> Arrival`. Action -1 asks for the parent itself.
         evaluate: `(state, flags, key) -> Evaluation`.
         position_key: Where given, nodes whose states have equal keys share an evaluation.
-        chunk_sizes: Row counts for `evaluate`, descending. `arrive` gets the first.
-        allocation: How nodes split budget and combine returns.
+        chunk_sizes: Row counts for `evaluate`, descending. `step` gets the first.
+        allocator: Each tree's.
+        noise: Mixed into the roots' priors.
+        chance: Whether the trees can hold chance nodes.
         keys: One a root.
         seeds: The keys' seeds.
-        capacity: `N`.
+        capacity: `N`, which is also each root's budget.
     """
 
-    arrive: Captured
-    evaluate: Captured
-    position_key: Any
-    chunk_sizes: tuple[int, ...]
-    allocation: Allocation
+    platform: Platform
+    step: Callable[..., Arrival]
+    evaluate: Callable[..., Evaluation]
+    position_key: Callable[..., Array] | None
+    chunk_sizes: Sequence[int]
+    allocator: Allocator
+    noise: RootNoise | None
+    chance: bool
     keys: Key[Array, "T"]
     seeds: UInt[Array, "T"]
     capacity: int
 
-    def _locate(self, ids: Array) -> tuple[Array, Array]:
-        return lanes.locate(ids, self.capacity)
+    @property
+    def _block_size(self) -> int:
+        sizes = len(self.keys), self.capacity, self.allocator.rounds
+        return chunks.split_block_size(self.platform, *sizes)
 
-    def _for_each(self, start: Any, stop: Any, step: Any, work: Work) -> Work:
-        width = min(_LOCKSTEP_WIDTH, self.chunk_sizes[0])
-        return lanes.for_each(start, stop, step, work, width=width)
+    def _locate(self, row: Array) -> tuple[Array, Array]:
+        """A row's tree and node."""
+        return lax.div(row, np.int32(self.capacity)), lax.rem(row, np.int32(self.capacity))
 
-    def _node_keys(self, t: Array, node: Array) -> Key[Array, "L"]:
+    def _node_keys(self, row: Int[Array, "L"]) -> Key[Array, "L"]:
+        t, node = self._locate(row)
         return jax.vmap(jax.random.fold_in)(read(self.keys, t), node)
 
-    def _pour(self, work: Work, place: Array, on: On, rounds: Rounds) -> Work:
-        """Splits one node's amount among its edges."""
-        ids, amount = read(work.pours.items, place)
-        t, parent = self._locate(ids)
-        tree = work.tree
-        weights = self.allocation.weights(tree, work.gain, work.value, (t, parent), amount, rounds)
-        offset = unit_interval(mix_bits(mix_bits(read(self.seeds, t), parent), rounds.index))
-        shares = split_budget(weights, jnp.where(on, amount, 0), offset)
-        action_id = None if tree.action_id is None else read(tree.action_id, t, parent)
-        known = read(tree.child, t, parent).astype(jnp.int32) if rounds.count > 1 else None
+    def _ask(self, question: Callable[..., Any], nodes: Nodes, row: Array, *more: Array) -> Any:
+        """`question(allocator, node, *more)` for each of these nodes."""
+        t, node = self._locate(row)
+        child, prior, visits = read((nodes.child, nodes.prior, nodes.visits), row)
+        below = read_children((nodes.visits, nodes.outcome), row - node, child.astype(jnp.int32))
+        arrival, (estimate, _), outcome = read(
+            (nodes.arrival, nodes.evaluation, nodes.outcome), row
+        )
+        view = Branching(
+            prior=jnp.maximum(noisy_prior(prior, read(self.noise, t), node == 0), 0),
+            visits=below[0].astype(jnp.float32),
+            returns=below[1].edge_return,
+            q_value=own_value(below[1].edge_return, arrival.player[..., None]),
+            is_exact=below[1].flags != 0,
+            total_visits=visits.astype(jnp.float32),
+            value=own_value(outcome.value, arrival.player),
+            estimate=estimate,
+            is_root=node == 0,
+            is_chance=has(arrival.flags, CHANCE),
+        )
 
-        def give(work: Work, lane: Any, edge: Array, on: On) -> Work:
-            t, parent, share, action_id, known = lane
-            tree, pours = work.tree, work.pours
-            new = on if known is None else on & (known == 0)
-            action = edge if action_id is None else action_id
-            size, node = lanes.claim(tree.size, t, new)
-            visits = rounds.accepted(share)
-            if known is not None:
-                node = jnp.where(new, node, known)
-                onward = ~new & ~has(read(tree.flags, t, node), TERMINAL)
-                pours = pours.push((t * self.capacity + node, share), onward & on)
-                visits = jnp.where(new, visits, read(tree.visits, t, node) + share)
-            tree = put(tree, t, node, on, parent=parent, action=action, visits=visits)
-            return work._replace(
-                tree=tree._replace(size=size, child=write(tree.child, (t, parent, edge), node, on)),
-                fresh=work.fresh.push(t * self.capacity + node, new),
-                pours=pours,
+        def ask(allocator: Allocator, view: Branching, *more: Array) -> Any:
+            return question(
+                allocator, view if self.chance else view._replace(is_chance=False), *more
             )
 
-        lane = (t, parent, shares, action_id, known)
-        work = lanes.for_each_true(shares > 0, give, work, lane)
-        last = read(work.tree.size, t) - 1
+        return with_joint_reductions(jax.vmap(ask) if row.ndim else ask)(
+            read(self.allocator, t), view, *more
+        )
+
+    def _split(self, round: Array, work: Work, place: Array, on: On) -> Work:
+        """Splits one node's budget among its edges."""
+        row, budget = read(work.to_split.items, place)
+        (t, parent), nodes = self._locate(row), work.nodes
+        weights = self._ask(lambda a, *args: a.split(*args), nodes, row, budget.astype(jnp.float32))
+        offset = unit_interval(mix_bits(mix_bits(read(self.seeds, t), parent), round))
+        shares = systematic_shares(weights, jnp.where(on, budget, 0), offset)
+        known = read(nodes.child, row).astype(jnp.int32) if self.allocator.rounds > 1 else None
+
+        def give(work: Work, values: Any, edge: Array, on: On) -> Work:
+            t, parent, share, action, known = values
+            is_new, root_row = on if known is None else on & (known == 0), t * self.capacity
+            size, node = loops.take_numbers(work.nodes.size, t, is_new)
+            visits = self.allocator.accept(share, round)
+            if known is not None:
+                node = jnp.where(is_new, node, known)
+                arrival, earlier = read((work.nodes.arrival, work.nodes.visits), root_row + node)
+                goes_on = on & ~is_new & ~has(arrival.flags, TERMINAL)
+                work = work._replace(to_split=work.to_split.push((root_row + node, share), goes_on))
+                visits = jnp.where(is_new, visits, earlier + share)
+            origin = parent, edge if action is None else action
+            work = _put(work, root_row + node, on, origin=origin, visits=visits)
+            child = write(work.nodes.child, (root_row + parent, edge), node, on)
+            return work._replace(
+                nodes=work.nodes._replace(size=size, child=child),
+                created=work.created.push(root_row + node, is_new),
+            )
+
+        values = t, parent, shares, read(nodes.action_id, row), known
+        work = loops.for_each_true(shares > 0, give, work, values)
+        if work.last_child is None:
+            return work
+        last = read(work.nodes.size, t) - 1
         return work._replace(last_child=write(work.last_child, (place,), last, on))
 
-    def _pour_level(self, work: Work, rounds: Rounds) -> Work:
-        start, stop = work.pours.head, work.pours.tail
-        work = work._replace(
-            pours=work.pours._replace(head=stop),
-            level_start=write(work.level_start, (stop - 1,), start),
-        )
-        return self._for_each(start, stop, lambda w, i, on: self._pour(w, i, on, rounds), work)
+    def _split_block(self, round: Array, work: Work) -> Work:
+        queue, size = work.to_split, self._block_size
+        count = jnp.minimum(queue.waiting, size)
+        if self.platform is Platform.ACCELERATOR:
+            # Children are numbered by a running sum, for which the trees must be in order.
+            t, _ = self._locate(read(queue.items, queue.places(size))[0])
+            ends = jnp.where(t[1:] < t[:-1], 1 + lax.iota(jnp.int32, size - 1), size)
+            count = jnp.minimum(count, ends.min(initial=size))
+        start, stop = queue.head, queue.head + count
+        block_start = write(work.block_start, (jnp.maximum(stop - 1, 0),), start, count > 0)
+        work = work._replace(to_split=queue.after(count), block_start=block_start)
+        return loops.for_each(start, stop, functools.partial(self._split, round), work, most=size)
 
     def _step_chunk(self, work: Work) -> Work:
         """Finds the next nodes' states, and queues those that need evaluating."""
-        fresh, places, count = work.fresh.take(self.chunk_sizes[0])
-        tree = work.tree
-        t, node = self._locate(read(fresh.items, places))
-        parent, action = read((tree.parent, tree.action), t, node)
-        state = read(tree.state, t, jnp.maximum(parent, 0))
-        arrival = self.arrive(state, action, self._node_keys(t, node))
+        size, created, nodes = self.chunk_sizes[0], work.created, work.nodes
+        places, count = created.places(size), jnp.minimum(created.waiting, size)
+        row = read(created.items, places)
+        parent, action = read(nodes.origin, row)
+        state = read(nodes.state, row - self._locate(row)[1] + jnp.maximum(parent, 0))
+        arrival = self.step(state, action, self._node_keys(row))
         wanted, seen = ~has(arrival.flags, TERMINAL), work.seen
-        if seen is not None:
-            seen, first = first_occurrence(seen, jax.vmap(self.position_key)(arrival.state), places)
+        if seen is not None and self.position_key is not None:
+            keys = jax.vmap(self.position_key)(arrival.state)
+            seen, first = first_occurrence(seen, keys, created.head, count)
             wanted &= first == places
-        rows = (t, node, places, wanted, arrival)
 
-        def store(work: Work, row: Array, on: On) -> Work:
-            t, node, place, wanted, arrival = read(rows, row)
-            return work._replace(
-                tree=put(work.tree, t, node, on, **arrival._asdict()),
-                unique=work.unique.push(place, wanted & on),
+        def store(work: Work, item: Array, on: On) -> Work:
+            own_row, place, own_wanted, node = read((row, places, wanted, arrival), item)
+            work = _put(work, own_row, on, state=node.state, arrival=node._replace(state=None))
+            return work._replace(to_evaluate=work.to_evaluate.push(place, own_wanted & on))
+
+        work = work._replace(created=created.after(count), seen=seen)
+        return loops.for_each(0, count, store, work, most=size)
+
+    def _evaluate_chunk(self, work: Work, may_be_partial: Array) -> Work:
+        """Makes at most one evaluator call."""
+        sizes, queue, nodes = self.chunk_sizes, work.to_evaluate, work.nodes
+        row = read(work.created.items, read(queue.items, queue.places(sizes[0])))
+
+        def evaluate(size: int) -> Evaluation:
+            state, arrival = read((nodes.state, nodes.arrival), row[:size])
+            found = self.evaluate(state, arrival.flags, self._node_keys(row[:size]))
+            padding = lambda x: [(0, sizes[0] - size)] + [(0, 0)] * (x.ndim - 1)  # noqa: E731
+            return vary(jax.tree.map(lambda x: jnp.pad(x, padding(x)), found), work)
+
+        def nothing() -> Evaluation:
+            prior, action_id, (value, flags) = read(
+                (nodes.prior, nodes.action_id, nodes.evaluation), row
+            )
+            return vary(
+                jax.tree.map(jnp.zeros_like, Evaluation(prior, action_id, value, flags)), work
             )
 
-        return self._for_each(0, count, store, work._replace(fresh=fresh, seen=seen))
-
-    def _evaluate_chunk(self, size: int, work: Work, _: On) -> Work:
-        unique, places, count = work.unique.take(size)
-        t, node = self._locate(read(work.fresh.items, read(unique.items, places)))
-        state, player, flags = read((work.tree.state, work.tree.player, work.tree.flags), t, node)
-        evaluation = self.evaluate(state, flags, self._node_keys(t, node))
-        rows = (t, node, evaluated_fields(evaluation, player, flags), evaluation.value)
-
-        def store(work: Work, row: Array, on: On) -> Work:
-            t, node, fields, value = read(rows, row)
-            return work._replace(
-                tree=put(work.tree, t, node, on, **fields),
-                first_value=write(work.first_value, (t, node), value, on),
-            )
-
-        work = work._replace(unique=unique, calls=work.calls + 1, rows=work.rows + size)
-        return self._for_each(0, count, store, work)
-
-    def _share_evaluation(self, work: Work, place: Array, on: On) -> Work:
-        """Gives a repeated position the evaluation of its first occurrence."""
-        assert work.seen is not None
-        first = read(work.seen.first, place)
-
-        def copy(work: Work, on: On) -> Work:
-            source = self._locate(read(work.fresh.items, first))
-            target = self._locate(read(work.fresh.items, place))
-            names = ("prior", "action_id", "estimate", "flags")
-            fields = read({name: getattr(work.tree, name) for name in names}, *source)
-            fields["flags"] &= ~PROVEN  # A proof belongs to the subtree that made it.
-            value = write(work.first_value, target, read(work.first_value, *source), on)
-            return work._replace(tree=put(work.tree, *target, on, **fields), first_value=value)
-
-        return lanes.when(on & (first != place), copy, work)
-
-    def _settle(self, work: Work, place: Array, on: On) -> Work:
-        """Gives a node its first return, and has it pour the rest of its budget."""
-        if work.seen is not None:
-            work = self._share_evaluation(work, place, on)
-        ids, tree = read(work.fresh.items, place), work.tree
-        at = self._locate(ids)
-        value, spare = read(work.first_value, *at), read(tree.visits, *at) - 1
-        pours = on & (spare > 0) & ~has(read(tree.flags, *at), TERMINAL)
-        return _set_value(work, at, value, on)._replace(pours=work.pours.push((ids, spare), pours))
-
-    def _advance(self, work: Work, rounds: Rounds) -> Work:
-        """Moves every queue on, with at most one evaluator call."""
-        sizes = self.chunk_sizes
-        work = loop(lambda w: w.pours.waiting > 0, lambda w: self._pour_level(w, rounds), work)
-        work = loop(
-            lambda w: (w.fresh.waiting > 0) & (w.unique.waiting < sizes[0]), self._step_chunk, work
-        )
         # The largest size that is over half full, and that a smaller one could not serve.
-        least = [max(size // 2, smaller) for size, smaller in itertools.pairwise(sizes)] + [0]
-        waiting = work.unique.waiting
-        for size, above, up_to in zip(sizes, least, (MAX_NODES, *least)):
-            fits = (waiting > above) & (waiting <= up_to)
-            work = lanes.when(fits, functools.partial(self._evaluate_chunk, size), work)
-        unique = work.unique
-        ready = jnp.where(unique.waiting > 0, read(unique.items, unique.head), work.fresh.head)
-        return self._for_each(work.settled, ready, self._settle, work._replace(settled=ready))
-
-    def _update(self, work: Work, place: Array, on: On, rounds: Rounds) -> Work:
-        """Recomputes the value of a node that poured, from its children's."""
-        at = self._locate(read(work.pours.items[0], place))
-        if rounds.count > 1 or place.ndim:
-            return self._combine(work, at, on, rounds)
-        # Most nodes have one child, whose return needs no weighing. A CPU can skip that work.
-        child = read(work.last_child, place)
-        below = read(work.tree.visits, at[0], child)
-        alone = (below == read(work.pours.items[1], place)) & (at[1] > 0)
-        mean, first = read(work.gain, at[0], child), read(work.first_value, *at)
-        value = mean + (first - mean) / (below + 1).astype(jnp.float32)
-        work = lanes.when(alone, lambda work, on: _set_value(work, at, value, on), work)
-        return lanes.when(~alone, lambda work, on: self._combine(work, at, on, rounds), work)
-
-    def _combine(self, work: Work, at: tuple[Array, Array], on: On, rounds: Rounds) -> Work:
-        node = self.allocation.combine(
-            work.tree, work.gain, read(work.first_value, *at), at, rounds
+        least = np.int32(
+            [max(size // 2, smaller) for size, smaller in itertools.pairwise(sizes)] + [0]
         )
+        waiting = jnp.where(may_be_partial | (queue.waiting >= sizes[0]), queue.waiting, 0)
+        choice = (waiting <= least).sum(dtype=jnp.int32)
+        found = lax.switch(
+            choice, [*(functools.partial(evaluate, size) for size in sizes), nothing]
+        )
+        size = read(jnp.asarray([*sizes, 0], jnp.int32), choice)
+        count = jnp.minimum(waiting, size)
 
-        def store(work: Work, on: On) -> Work:
-            if node.proven is not None:
-                flags = read(work.tree.flags, *at) | node.proven.astype(jnp.int32) * PROVEN
-                work = work._replace(tree=put(work.tree, *at, on, visits=node.visits, flags=flags))
-            work = work._replace(policy=write(work.policy, at[:1], node.policy, on & (at[1] == 0)))
-            return _set_value(work, at, node.value, on)
-
-        return lanes.when(on & (node.visits > 1), store, work)
-
-    def _round(self, work: Work, rounds: Rounds) -> Work:
-        def unfinished(work: Work) -> Array:
-            return (work.pours.waiting > 0) | (work.settled < work.fresh.tail)
-
-        def update_level(work: Work) -> Work:
-            stop = work.pours.tail
-            start = read(work.level_start, stop - 1)
-            work = work._replace(pours=Queue(work.pours.items, start, start))
-            return self._for_each(
-                start, stop, lambda w, i, on: self._update(w, i, on, rounds), work
+        def store(work: Work, item: Array, on: On) -> Work:
+            own_row, (prior, action_id, value, flags) = read((row, found), item)
+            return _put(
+                work, own_row, on, prior=prior, action_id=action_id, evaluation=(value, flags)
             )
 
-        work = loop(unfinished, lambda w: self._advance(w, rounds), work)
-        return loop(lambda w: w.pours.tail > 0, update_level, work)
+        calls = work.calls + (size > 0).astype(jnp.int32)
+        work = work._replace(to_evaluate=queue.after(count), calls=calls, rows=work.rows + size)
+        return loops.for_each(0, count, store, work, most=sizes[0])
 
-    def run(self, tree: Tree, num_rounds: int) -> Work:
-        """Spends the budget, which is the capacity, on newly planted trees."""
-        count, total = len(self.keys), len(self.keys) * self.capacity
-        roots, zero = lax.iota(np.int32, count) * self.capacity, jnp.int32(0)
-        ids, values = jnp.zeros(total + self.chunk_sizes[0], jnp.int32), jnp.zeros_like(tree.reward)
-        seen = None
+    def _finish(self, work: Work, place: Array, on: On) -> Work:
+        """Gives a node its first value, and queues the rest of its budget."""
+        row = read(work.created.items, place)
+        if work.seen is not None:  # A repeated position takes its first occurrence's evaluation.
+            first = read(work.seen.first, place)
+
+            def share(work: Work, on: On) -> Work:
+                names, source = (
+                    ("prior", "action_id", "evaluation"),
+                    read(work.created.items, first),
+                )
+                return _put(
+                    work, row, on, **read({x: getattr(work.nodes, x) for x in names}, source)
+                )
+
+            work = loops.when(on & (first != place), share, work)
+        nodes = work.nodes
+        (value, _), visits, arrival = read((nodes.evaluation, nodes.visits, nodes.arrival), row)
+        has_budget = on & (visits > 1) & ~has(arrival.flags, TERMINAL)
+        work = work._replace(to_split=work.to_split.push((row, visits - 1), has_budget))
+        return _with_value(work, row, value, 0, on)
+
+    def _evaluated(self, work: Work) -> Int[Array, ""]:
+        """How many of `created` come before the first that waits for its state or evaluation."""
+        queue = work.to_evaluate
+        return jnp.where(queue.waiting > 0, read(queue.items, queue.head), work.created.head)
+
+    def _advance(self, round: Array, work: Work) -> Work:
+        """Moves every queue on, with at most one evaluator call."""
+        platform, size = self.platform, self.chunk_sizes[0]
+        split = functools.partial(self._split_block, round)
+        if self.allocator.rounds > 1:  # The budget passes down through the tree as it stands.
+            work = chunks.drain(platform, lambda w: w.to_split.waiting > 0, split, work)
+        else:
+            work = chunks.work_on(platform, lambda w: w.to_split.waiting > 0, split, work, blocks=2)
+
+        def chunk_is_short(work: Work) -> Array:
+            return (work.created.waiting > 0) & (work.to_evaluate.waiting < size)
+
+        work = chunks.work_on(platform, chunk_is_short, self._step_chunk, work)
+        work = self._evaluate_chunk(
+            work, (work.created.waiting == 0) & (work.to_split.waiting == 0)
+        )
+        start, stop = work.finished, self._evaluated(work)
+        if platform is Platform.ACCELERATOR:
+            stop = jnp.minimum(stop, start + 2 * size)
+        return loops.for_each(
+            start, stop, self._finish, work._replace(finished=stop), most=2 * size
+        )
+
+    def _combine(self, work: Work, place: Array, on: On) -> Work:
+        """Recomputes the value of a node that split, from its children's."""
+        row, budget = read(work.to_split.items, place)
+        t, node = self._locate(row)
+
+        def by_allocator(work: Work, on: On) -> Work:
+            summary, below = self._ask(
+                lambda a, view: (
+                    a.combine(view),
+                    view.visits.astype(jnp.int32).sum(dtype=jnp.int32),
+                ),
+                work.nodes,
+                row,
+            )
+            on &= below > 0
+            if self.allocator.rounds > 1:  # What was offered and came back does not count.
+                work = _put(work, row, on, visits=below + 1)
+            work = work._replace(policy=write(work.policy, (t,), summary.policy, on & (node == 0)))
+            return _with_value(work, row, summary.value, jnp.int32(summary.is_proven) * PROVEN, on)
+
+        if work.last_child is None:
+            return by_allocator(work, on)
+        # Most nodes have one child, whose return needs no weighing. A CPU can skip that work.
+        child_row = row - node + read(work.last_child, place)
+        visits, child = read((work.nodes.visits, work.nodes.outcome), child_row)
+        value = with_estimate(child.edge_return, read(work.nodes.evaluation, row)[0], visits)
+        is_only = (visits == budget) & (node > 0)
+        work = loops.when(is_only, lambda work, on: _with_value(work, row, value, 0, on), work)
+        return loops.when(~is_only, by_allocator, work)
+
+    def _combine_block(self, work: Work) -> Work:
+        stop = work.to_split.tail
+        start = jnp.where(stop > 0, read(work.block_start, jnp.maximum(stop - 1, 0)), 0)
+        work = work._replace(to_split=Queue(work.to_split.items, start, start))
+        return loops.for_each(start, stop, self._combine, work, most=self._block_size)
+
+    def _round(self, round: Array, work: Work) -> Work:
+        def unfinished(work: Work) -> Array:
+            return (work.to_split.waiting > 0) | (work.finished < work.created.tail)
+
+        repeat_while = loops.cpu_loop if self.platform is Platform.CPU else loop
+        work = repeat_while(unfinished, functools.partial(self._advance, round), work)
+        return chunks.drain(self.platform, lambda w: w.to_split.tail > 0, self._combine_block, work)
+
+    def _start(self, tree: Tree) -> Work:
+        """The roots wait for their evaluation."""
+        count, zero = len(self.keys), jnp.int32(0)
+        places = jnp.zeros(count * self.capacity + self.chunk_sizes[0], jnp.int32)
+        roots, seen = lax.iota(jnp.int32, count) * self.capacity, None
         if self.position_key is not None:
             root = jax.tree.map(lambda x: x[0, 0], tree.state)
-            seen = nothing_seen(len(ids), len(jax.eval_shape(self.position_key, root)))
-        visits = tree.visits.at[:, 0].set(Rounds(zero, num_rounds).accepted(self.capacity))
-        later: Any = None  # Carried unchanged, the sums' zeros would be rebuilt at every step.
+            seen = nothing_seen(len(places), len(jax.eval_shape(self.position_key, root)))
+        visits = tree.visits.at[:, 0].set(self.allocator.accept(jnp.int32(self.capacity), zero))
+        notes_last_child = self.platform is Platform.CPU and self.allocator.rounds == 1
         work = Work(
-            tree=tree._replace(visits=visits, value_sum=later, return_sum=later),
-            first_value=values,
-            value=values,
-            gain=values,
+            nodes=Nodes.of(tree._replace(visits=visits)),
             policy=jnp.zeros_like(tree.prior[:, 0]),
-            fresh=Queue(ids.at[:count].set(roots), zero, jnp.int32(count)),
-            settled=zero,
-            unique=Queue(ids, zero, zero),
+            created=Queue(places.at[:count].set(roots), zero, jnp.int32(count)),
+            to_evaluate=Queue(places, zero, zero),
+            finished=zero,
+            to_split=Queue(Packed.of((places, places)), zero, zero),
+            block_start=places,
+            last_child=places if notes_last_child else None,
             seen=seen,
-            pours=Queue((ids, ids), zero, zero),
-            last_child=ids,
-            level_start=ids,
             calls=zero,
             rows=zero,
         )
-        work = vary(work, (self.arrive, self.evaluate, self.allocation))
+        return vary(work, (self.step, self.evaluate, self.allocator, self.noise))
+
+    def run(self, tree: Tree) -> Work:
+        """Spends the budget on trees that hold only their roots."""
+        work, count = self._start(tree), len(self.keys)
+        if self.allocator.rounds == 1:
+            return self._round(jnp.int32(0), work)
 
         def next_round(carry: tuple[Array, Work]) -> tuple[Array, Work]:
-            rounds, work = Rounds(carry[0], num_rounds), carry[1]
-            amounts = rounds.part(self.capacity - work.tree.visits[:, 0])
-            amounts = jnp.where(has(work.tree.flags[:, 0], TERMINAL), 0, amounts)
-            items = jax.tree.map(
-                lambda x, y: x.at[:count].set(y), work.pours.items, (roots, amounts)
-            )
-            pours = Queue(items, zero, jnp.where(rounds.index > 0, count, zero))
-            return rounds.index + 1, self._round(work._replace(pours=vary(pours, work)), rounds)
+            (round, work), place = carry, lax.iota(jnp.int32, count)
+            roots = place * self.capacity
+            visits, arrival = read((work.nodes.visits, work.nodes.arrival), roots)
+            budget = self.allocator.offer(self.capacity - visits, round)
+            budget = jnp.where(has(arrival.flags, TERMINAL), 0, budget)
+            items = write(work.to_split.items, (place,), (roots, budget))
+            # The first round only evaluates the roots.
+            queue = Queue(items, jnp.int32(0), jnp.where(round > 0, jnp.int32(count), 0))
+            return round + 1, self._round(round, work._replace(to_split=vary(queue, work)))
 
-        if num_rounds == 1:
-            work = self._round(work, Rounds(zero, 1))
-            work = work._replace(
-                tree=work.tree._replace(flags=work.tree.flags.at[:, 0].add(BY_PRIOR))
-            )
-        else:
-            work = loop(lambda carry: carry[0] < num_rounds, next_round, (zero, work))[1]
-        return work._replace(tree=_with_sums(work))
-
-
-def _set_value(work: Work, at: tuple[Array, Array], value: Array, on: On) -> Work:
-    gain = read(work.tree.reward, *at) + read(work.tree.discount, *at)[..., None] * value
-    return work._replace(
-        value=write(work.value, at, value, on), gain=write(work.gain, at, gain, on)
-    )
-
-
-def _with_sums(work: Work) -> Tree:
-    """The tree with the values in its own form: sums, each for one player."""
-    tree = work.tree
-    visits = tree.visits.astype(jnp.float32)
-    chooser = jnp.take_along_axis(tree.player, jnp.maximum(tree.parent, 0), 1, mode="clip")
-    return tree._replace(
-        value_sum=visits * own_value(work.value, tree.player),
-        return_sum=visits * own_value(work.gain, chooser),
-    )
+        return loops.repeat(self.allocator.rounds, next_round, (jnp.int32(0), work))[1]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmcts.hashing import mix_bits
 from jaxmcts.shapes import Array, Int, UInt
-from jaxmcts.xla.loops import read
-from jaxmcts.xla.reductions import mix_bits
+from jaxmcts.xla.indexing import read
 
 _BUCKETS_PER_NODE = 6
 
@@ -31,17 +31,16 @@ def nothing_seen(places: int, words: int) -> Seen:
 
 
 def first_occurrence(
-    seen: Seen, keys: UInt[Array, "L W"], places: Int[Array, "L"]
+    seen: Seen, keys: UInt[Array, "L W"], start: Int[Array, ""], count: Int[Array, ""]
 ) -> tuple[Seen, Int[Array, "L"]]:
-    """Records the keys of consecutive places, and finds where each first occurred."""
-    keys = keys.astype(jnp.uint32)
+    """Records the keys of `count` places from `start`, and finds where each first occurred."""
+    keys, places = keys.astype(jnp.uint32), start + lax.iota(jnp.int32, len(keys))
     salts = mix_bits(jnp.uint32(0), lax.broadcasted_iota("int32", keys.shape, 1))
     hashes = mix_bits(salts, keys).sum(-1, dtype=jnp.uint32)
     bucket = lax.rem(hashes, jnp.uint32(len(seen.buckets))).astype(jnp.int32)
-    buckets = seen.buckets.at[bucket].min(places, mode="promise_in_bounds")
-    known = lax.dynamic_update_slice_in_dim(seen.keys, keys, places[0], 0)
-    candidate = read(buckets, bucket)
+    entries = jnp.where(places < start + count, places, len(seen.first))
+    buckets = seen.buckets.at[bucket].min(entries, mode="promise_in_bounds")
+    known = lax.dynamic_update_slice_in_dim(seen.keys, keys, start, 0)
+    candidate = jnp.minimum(read(buckets, bucket), places)
     first = jnp.where((read(known, candidate) == keys).all(-1), candidate, places)
-    return Seen(
-        buckets, known, lax.dynamic_update_slice_in_dim(seen.first, first, places[0], 0)
-    ), first
+    return Seen(buckets, known, lax.dynamic_update_slice_in_dim(seen.first, first, start, 0)), first

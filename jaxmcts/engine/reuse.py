@@ -7,20 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcts.batch import flatten_roots
+from jaxmcts.arrays import where_rows
 from jaxmcts.checks import count_option
 from jaxmcts.game import Game
 from jaxmcts.models.game import GameModel
 from jaxmcts.shapes import Array, Bool, Int
-from jaxmcts.tree import CHANCE, TERMINAL, Tree, has, plant
-from jaxmcts.xla.loops import keep, read
+from jaxmcts.tree import CHANCE, TERMINAL, Tree, has, init_tree
+from jaxmcts.xla.indexing import read
 
 
 def new_tree(game: Game, roots: Any, *, capacity: int, max_actions: int | None = None) -> Tree:
     """Trees that hold only their roots: the first carry of a `scan` that reuses subtrees."""
     model = GameModel(game, max_actions)
-    batch, roots = flatten_roots(model, roots)
-    return batch.restore(model.plant(roots, count_option("capacity", capacity)))
+    batch, roots = model.flatten_roots(roots)
+    return batch.restore(model.init_tree(roots, count_option("capacity", capacity)))
 
 
 def can_play(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Bool[Array, "T"]:
@@ -72,9 +72,9 @@ def move_roots(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Tree:
             tree.child.dtype
         ),
     )
-    root = model.arrive(jax.tree.map(lambda x: x[:, 0], tree.state), action)
-    blank = _node_tables(plant(root, tree.capacity, model.width, model.compact))
-    return keep(nodes < size[:, None], moved, blank)._replace(size=jnp.maximum(size, 1))
+    root = model.step(jax.tree.map(lambda x: x[:, 0], tree.state), action)
+    blank = _node_tables(init_tree(root, tree.capacity, model.width, model.compact))
+    return where_rows(nodes < size[:, None], moved, blank)._replace(size=jnp.maximum(size, 1))
 
 
 def advance(game: Game, tree: Tree, action: Any) -> Tree:
@@ -93,7 +93,7 @@ def advance(game: Game, tree: Tree, action: Any) -> Tree:
     # Only the tables' shapes matter here, and any cut that gives their width will do.
     width = min(tree.prior.shape[-1], game.num_actions - 1)
     model = GameModel(game, None if tree.action_id is None else width)
-    batch, tree = flatten_roots(model, tree)
+    batch, tree = model.flatten_roots(tree)
     if np.shape(action) not in ((), batch.shape):
         raise ValueError(f"action must have the trees' shape {batch.shape}, not {np.shape(action)}")
     action = batch.flatten(jnp.broadcast_to(jnp.asarray(action, jnp.int32), batch.shape))

@@ -1,72 +1,153 @@
 """The engine's loop: select leaves, expand them, back their values up."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxmcts.engine import pending as engine
-from jaxmcts.rule import Rule
-from jaxmcts.shapes import Array, Int, Key
+from jaxmcts.engine import steps
+from jaxmcts.engine.selection import Selector
+from jaxmcts.shapes import Array, Bool, Int, Key
 from jaxmcts.tree import TERMINAL, Arrival, Evaluation, Tree, has
-from jaxmcts.xla.stored_choices import Chooser, first_choices, follow, update_shortlist
-from jaxmcts.xla.transforms import anywhere, loop, vary
+from jaxmcts.xla.planning import Progress, portable_forest, run_search, run_step
+from jaxmcts.xla.schedule import Forest, Schedule
+from jaxmcts.xla.tables import Tables
+from jaxmcts.xla.transforms import capture, fold_vmap, vary
 
-Expand = Callable[
-    [Any, Int[Array, "L"], Key[Array, "L"], Int[Array, "L"]], tuple[Arrival, Evaluation]
-]
-"""`(parent state, action, key, calls so far) ->` the new nodes. Action -1 asks for the parent."""
+
+class Expand(Protocol):
+    """A model's step and evaluation, for `L` leaves."""
+
+    def __call__(
+        self,
+        state: Any,
+        action: Int[Array, "L"],
+        key: Key[Array, "L"],
+        call: Int[Array, "L"],
+        may_loop: bool,
+    ) -> tuple[Arrival, Evaluation, Bool[Array, "L"] | None]:
+        """The nodes that the actions lead to, and which of them are ready if not all are.
+
+        Action -1 asks for the state itself, and `call` counts the earlier calls. Only a model with
+        chance nodes may leave a node unready, and only without `may_loop`.
+        """
+
+
+class Spent(NamedTuple):
+    """What a search cost."""
+
+    calls: Int[Array, ""]
+    rows: Int[Array, ""]
+    full: Bool[Array, "T"]
+    """Whether a tree ended with fewer new simulations than were asked for."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    """One search's fixed parts. `expand` is keyed by `may_loop`."""
+
+    expand: dict[bool, Callable[..., Any]]
+    keys: Key[Array, "T"]
+    earlier_visits: Int[Array, "T"]
+    budget: Int[Array, "T"]
+    num_simulations: int
+    slots: int
+
+    @classmethod
+    def of(cls, tree: Tree, expand: Any, keys: Array, count: int, slots: int) -> "_Search":
+        budget = jnp.where(has(tree.flags[:, 0], TERMINAL), 0, jnp.int32(count))
+        return cls(expand, keys, tree.visits[:, 0], budget, count, slots)
+
+    @property
+    def may_stall(self) -> bool:
+        return False in self.expand
+
+    def quota(self, progress: Progress) -> Int[Array, "T"]:
+        tables, visits = progress.forest.tables, self.earlier_visits + progress.simulations
+        room = steps.room(tables.size, visits, tables.capacity)
+        return jnp.minimum(self.budget - progress.simulations, room)
+
+    def call(self, schedule: Schedule, may_loop: bool, progress: Progress) -> Progress:
+        return self.call_by(lambda step, *args: step(schedule, *args), may_loop, progress)
+
+    def call_by(self, run: Callable[..., Any], may_loop: bool, progress: Progress) -> Progress:
+        """One evaluator call. `run(step, forest, ...)` gives a step its schedule."""
+        forest, calls, simulations = progress
+        visits, expand = (
+            self.earlier_visits + simulations,
+            self.expand.get(may_loop, self.expand[True]),
+        )
+        no_leaves = steps.Pending.none(len(visits), self.slots)
+
+        forest, leaves = run(steps.select, forest, no_leaves, visits, self.quota(progress))
+
+        state, action = steps.steps_to_leaves(forest.tables, leaves)
+        keys = steps.leaf_keys(self.keys, visits, self.slots)
+        arrival, evaluation, ready = expand(state, action, keys, jnp.full_like(action, calls))
+
+        done = leaves.taken if ready is None else leaves.taken & ready[:, None]
+        forest, _ = run(steps.back_up, forest, leaves, done, arrival, evaluation)
+        return Progress(forest, calls + 1, simulations + done.sum(-1, dtype=jnp.int32))
 
 
 def simulate(
     tree: Tree,
-    rule: Rule,
+    selector: Selector,
     expand: Expand,
     keys: Key[Array, "T"],
     num_simulations: int,
     *,
-    fresh: bool,
+    used: int,
     slots: int = 1,
-    chance: bool = False,
-    max_depth: int | None = None,
-    loop_fn: Callable[..., Any] = lax.fori_loop,
-) -> tuple[Tree, Int[Array, ""]]:
-    """Adds `num_simulations` to each live tree that has room, and counts the calls of `expand`.
+) -> tuple[Tree, Spent]:
+    """Adds `num_simulations` to each live tree that has room.
 
-    `fresh` promises that the trees hold only their roots. A `loop_fn` of the user's own needs one
-    slot. Without one, the caller must fold any `vmap` into the tree axis.
+    Args:
+        tree: `T` trees.
+        selector: Chooses the edges.
+        expand: Makes the new nodes. Row `t * slots + s` belongs to tree `t`.
+        keys: One a tree, from which the leaves' keys are made.
+        num_simulations: New simulations a tree.
+        used: No tree holds more nodes than this.
+        slots: Leaves of each tree in one call of `expand`.
     """
-    over = has(tree.flags[:, 0], TERMINAL)
-    target = jnp.where(over, 0, tree.visits[:, 0] + num_simulations)
-    seeds, choices = engine.seeds_of(keys), None
-    if fresh and slots == 1 and loop_fn is lax.fori_loop:
-        choices = first_choices(tree, rule, chance)
-    roots_known = 1 - tree.visits[:, 0].max()  # The calls until new roots have been evaluated.
+    tree, keys = vary((tree, keys), selector)
+    rows, number = len(keys) * slots, tree.size[0]
+    row = jax.tree.map(lambda x: x[0, 0], tree.state), number, keys[0], number
+    variants = (True, False) if selector.chance and slots == 1 else (True,)
+    captured = [capture(functools.partial(expand, may_loop=x), row, [rows]) for x in variants]
 
-    def quota(tree: Tree) -> Array:
-        return jnp.minimum(target - tree.visits[:, 0], engine.room(tree, tree.capacity))
+    def batched(batch: Any, *captured: Any) -> tuple[Tree, Array, Array]:
+        tree, selector, keys = batch
+        search = _Search.of(tree, dict(zip(variants, captured)), keys, num_simulations, slots)
+        tables = Tables.of(tree, jnp.zeros_like(tree.visits) if slots > 1 else None)
+        forest, calls, simulations = run_search(search, selector, tables, used)
+        return forest.tables.tree(), jnp.broadcast_to(calls, keys.shape), simulations
 
-    def call(carry: tuple[Tree, Any, Array]) -> tuple[Tree, Any, Array]:
-        tree, (pending, choices), calls = carry
-        if choices is None:
-            tree, pending = engine.select(
-                tree, pending, rule, seeds, quota(tree), chance=chance, max_depth=max_depth
-            )
-        else:
-            bare = tree._replace(state=None)
-            choices = update_shortlist(choices, bare, rule, calls == roots_known)
-            choices = Chooser.of(bare, rule, seeds, chance).refresh(choices)
-            choices, pending = follow(bare, choices, quota(tree) > 0, max_depth)
-        leaf_keys = engine.slot_keys(keys, tree, slots)
-        state, action = engine.slot_steps(tree, pending)
-        nodes = expand(state, action, leaf_keys, jnp.full_like(action, calls))
-        tree, pending = engine.back_up(tree, pending, pending.taken, nodes)
-        return tree, (pending, choices), calls + 1
+    batch = vary(tree, captured), selector, keys
+    tree, calls, simulations = fold_vmap(batched, batch, *captured, rows_in_order=True)
+    return tree, Spent(calls[0], calls[0] * rows, simulations < num_simulations)
 
-    start = vary((tree, (engine.no_pending(tree, slots), choices), jnp.int32(0)), (rule, keys))
-    if slots == 1:
-        tree, _, calls = loop_fn(0, num_simulations, lambda _, c: vary(call(c), c), start)
-    else:
-        tree, _, calls = loop(lambda carry: anywhere(quota(carry[0]) > 0), call, start)
-    return tree, calls
+
+def simulate_in(
+    loop_fn: Callable[..., Any],
+    tree: Tree,
+    selector: Selector,
+    expand: Expand,
+    keys: Key[Array, "T"],
+    num_simulations: int,
+) -> Tree:
+    """`simulate` inside a `fori_loop` of the user's own, which may carry the model's effects."""
+    expands = {True: functools.partial(expand, may_loop=True)}
+    search = _Search.of(tree, expands, keys, num_simulations, 1)
+
+    def run(step: Callable[..., Any], forest: Forest, *arguments: Any) -> Any:
+        return run_step(step, forest, selector, *arguments)
+
+    start = Progress(portable_forest(Tables.of(tree)), jnp.int32(0), jnp.zeros_like(tree.size))
+    start = vary(start, (selector, keys))
+    end = loop_fn(0, num_simulations, lambda _, p: vary(search.call_by(run, True, p), p), start)
+    return end.forest.tables.tree()

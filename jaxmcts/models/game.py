@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcts.checks import count_option
+from jaxmcts.arrays import where_rows
+from jaxmcts.batch import Batch
+from jaxmcts.checks import check_shape, count_option
 from jaxmcts.game import Extras, Game, State, extras
-from jaxmcts.leaves import Evaluator, Leaves, check_shape, finite_value, masked_prior
+from jaxmcts.leaves import Evaluator, Leaves
+from jaxmcts.models.priors import finite_value, masked_prior
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 from jaxmcts.tree import (
     CHANCE,
@@ -21,25 +24,29 @@ from jaxmcts.tree import (
     Evaluation,
     Tree,
     has,
-    plant,
+    init_tree,
 )
 from jaxmcts.truncation import Truncation, truncate_actions
-from jaxmcts.xla.loops import keep
 from jaxmcts.xla.transforms import anywhere, loop
 
 
-class Probe(NamedTuple):
-    """The positions that stand for new nodes before the evaluator.
+class ChanceRun(NamedTuple):
+    """Where sampled outcomes lead from new nodes, until a player is to move.
 
-    That is the node's own, unless it is a chance node. Then one run of outcomes is sampled, and
-    the node's first value is `offset + scale * value` of the position where the run ends.
+    That position is evaluated in the node's place, and the node's first value is
+    `reward + discount * value`. From a node that is no chance node, the run is empty.
     """
 
     state: State
-    live: Bool[Array, "L"]
-    """False where the position is terminal, and `state` is only padding."""
-    offset: Float[Array, "L V"]
-    scale: Float[Array, "L"]
+    flags: Int[Array, "L"]
+    """The flags where the run ended. At a terminal or chance state, `state` is only padding."""
+    reward: Float[Array, "L V"]
+    discount: Float[Array, "L"]
+
+    @property
+    def live(self) -> Bool[Array, "L"]:
+        """Whether a player is to move."""
+        return ~has(self.flags, TERMINAL | CHANCE)
 
 
 def _flag(on: Array, bit: int) -> Int[Array, "..."]:
@@ -95,6 +102,11 @@ class GameModel:
         return jax.eval_shape(lambda: self.game.init(jax.random.key(0)))
 
     @property
+    def has_chance(self) -> bool:
+        """Whether the game has chance states."""
+        return self.extras.is_chance is not None
+
+    @property
     def compact(self) -> bool:
         """Whether nodes store fewer actions than there are ids."""
         return self.max_actions is not None and self.max_actions < self.game.num_actions
@@ -137,36 +149,65 @@ class GameModel:
             _flag(over, TERMINAL) | _flag(chance, CHANCE),
         )
 
-    def arrive(self, state: State, action: Int[Array, "L"]) -> Arrival:
+    def step(self, state: State, action: Int[Array, "L"]) -> Arrival:
         """Steps each state. Action -1 stays where it is."""
         moved = jax.vmap(self.game.step)(state, jnp.maximum(action, 0))
-        return self.describe(keep(action >= 0, conform(moved, state, "step's result"), state))
+        return self.describe(where_rows(action >= 0, conform(moved, state, "step's result"), state))
 
-    def plant(self, roots: State, capacity: int) -> Tree:
+    def init_tree(self, roots: State, capacity: int) -> Tree:
         """Trees that hold only their roots."""
-        return plant(self.describe(roots), capacity, self.width, self.compact)
+        return init_tree(self.describe(roots), capacity, self.width, self.compact)
+
+    def flatten_roots(self, roots: Any) -> tuple[Batch, Any]:
+        """Checks states, or trees to continue, against the game and flattens them."""
+        if isinstance(roots, Tree):
+            conform(roots.state, self.state_type, "the tree's state")
+            if (roots.prior.shape[-1], roots.action_id is not None) != (self.width, self.compact):
+                raise ValueError(
+                    f"the tree has {roots.prior.shape[-1]} edges a node, but this search needs"
+                    f" {self.width}: pass the game and max_actions that built it"
+                )
+            batch = Batch(roots.size.shape)
+        else:
+            roots = conform(roots, self.state_type, "roots")
+            batch = Batch.of(roots, self.state_type)
+        return batch, batch.flatten(roots)
+
+    def root_mask(self, tree: Tree) -> Bool[Array, "T K"]:
+        """The edges that hold the root's actions, known even before it is evaluated."""
+        mask = self.legal_actions(jax.tree.map(lambda x: x[:, 0], tree.state))
+        if self.compact:
+            count = mask.sum(-1, keepdims=True, dtype=jnp.int32)
+            mask = jnp.arange(self.kept_actions, dtype=jnp.int32)[None] < count
+        mask = jnp.pad(mask, [(0, 0), (0, self.width - self.kept_actions)])
+        return mask & ~has(tree.flags[:, :1], CHANCE)
 
     def padding(self) -> State:
         """One position, with a leading axis, for rows that need no evaluation."""
         keys = jax.random.key(0)[None]
         start = conform(jax.vmap(self.game.init)(keys), self.state_type, "the state")
-        if not self.extras.is_chance:
+        if not self.has_chance:
             return start
-        return self.probe(start, self.describe(start).flags, keys, start).state
+        return self.run_chance(start, self.describe(start).flags, keys, start).state
 
-    def probe(
-        self, state: State, flags: Int[Array, "L"], keys: Key[Array, "L"], padding: State
-    ) -> Probe:
-        """Finds the position to evaluate for each node."""
+    def run_chance(
+        self,
+        state: State,
+        flags: Int[Array, "L"],
+        keys: Key[Array, "L"],
+        padding: State,
+        may_loop: bool = True,
+    ) -> ChanceRun:
+        """Samples outcomes until a player is to move, or without `may_loop`, at most one."""
         players = self.game.num_players
-        offset = jnp.zeros((len(flags), 1 if players <= 2 else players), jnp.float32)
-        scale = jnp.ones(len(flags), jnp.float32)
-        if self.extras.is_chance:
-            carry = (state, flags, keys, offset, scale)
-            going = lambda carry: anywhere(has(carry[1], CHANCE))  # noqa: E731
-            state, flags, _, offset, scale = loop(going, self._sample_outcomes, carry)
-        live = ~has(flags, TERMINAL)
-        return Probe(keep(live, state, padding), live, offset, scale)
+        reward = jnp.zeros((len(flags), 1 if players <= 2 else players), jnp.float32)
+        run = ChanceRun(state, flags, reward, jnp.ones(len(flags), jnp.float32))
+        if self.has_chance and may_loop:
+            at_chance = lambda carry: anywhere(has(carry[0].flags, CHANCE))  # noqa: E731
+            run, _ = loop(at_chance, self._sample_outcome, (run, keys))
+        elif self.has_chance:
+            run, _ = self._sample_outcome((run, keys))
+        return run._replace(state=where_rows(run.live, run.state, padding))
 
     def outcome_probabilities(self, state: State) -> Float[Array, "L O"]:
         """The game's probabilities, which mean something only at chance states."""
@@ -175,15 +216,16 @@ class GameModel:
         shape = (len(odds), self.extras.num_outcomes)
         return check_shape("chance_probabilities", odds, shape, "[L, num_outcomes]")
 
-    def _sample_outcomes(self, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        state, flags, keys, offset, scale = carry
-        on = has(flags, CHANCE)
+    def _sample_outcome(self, carry: tuple[ChanceRun, Array]) -> tuple[ChanceRun, Array]:
+        run, keys = carry
+        on = has(run.flags, CHANCE)
         keys, draws = jax.vmap(jax.random.split, out_axes=1)(keys)
-        logits = jnp.log(jnp.where(on[:, None], self.outcome_probabilities(state), 1))
+        logits = jnp.log(jnp.where(on[:, None], self.outcome_probabilities(run.state), 1))
         outcome = jax.vmap(jax.random.categorical)(draws, logits).astype(jnp.int32)
-        node = self.arrive(state, jnp.where(on, outcome, -1))
-        gained = offset + scale[:, None] * node.reward
-        return keep(on, (node.state, node.flags, keys, gained, scale * node.discount), carry)
+        node = self.step(run.state, jnp.where(on, outcome, -1))
+        reward = run.reward + run.discount[:, None] * node.reward
+        longer = ChanceRun(node.state, node.flags, reward, run.discount * node.discount)
+        return where_rows(on, (longer, keys), carry)
 
     def action_rows(self, state: State) -> Truncation:
         """The rows of actions that the evaluator scores."""
@@ -200,7 +242,9 @@ class GameModel:
         if self.extras.action_features:
             per_row = jax.vmap(jax.vmap(self.extras.action_features, (None, 0)))
             features = per_row(state, jnp.maximum(rows.action_id, 0))
-            features = keep(rows.action_mask, features, jax.tree.map(jnp.zeros_like, features))
+            features = where_rows(
+                rows.action_mask, features, jax.tree.map(jnp.zeros_like, features)
+            )
         return Leaves(
             state=state,
             observation=jax.vmap(self.game.observe)(state),
@@ -212,7 +256,7 @@ class GameModel:
         )
 
     def interpret(
-        self, state: State, flags: Array, probe: Probe, leaves: Leaves, logits: Any, value: Any
+        self, state: State, flags: Array, run: ChanceRun, leaves: Leaves, logits: Any, value: Any
     ) -> Evaluation:
         """Masks, truncates and normalises the evaluator's answer for the nodes `state, flags`."""
         mask, action_id, cut = leaves.action_mask, leaves.action_id, leaves.action_truncated
@@ -233,28 +277,51 @@ class GameModel:
             logits = jnp.take_along_axis(logits, jnp.maximum(action_id, 0), 1, mode="clip")
         prior = _widen(masked_prior(logits, mask), self.width, NO_EDGE)
         action_id = _widen(action_id, self.width, -1)
-        value, faults = keep(probe.live, (value, faults), (0, 0))
+        value, faults = where_rows(run.live, (value, faults), (0, 0))
         decision = ~has(flags, TERMINAL | CHANCE)
-        prior, cut = keep(decision, prior, NO_EDGE), cut & decision
+        prior, cut = where_rows(decision, prior, NO_EDGE), cut & decision
         if self.extras.is_chance:
             odds = _widen(self.outcome_probabilities(state), self.width, 0)
             outcomes = jax.lax.broadcasted_iota(np.int32, odds.shape, 1)
             edges = jnp.where(odds > 0, odds, NO_EDGE), jnp.where(odds > 0, outcomes, -1)
-            prior, action_id = keep(has(flags, CHANCE), edges, (prior, action_id))
-            value = probe.offset + probe.scale[:, None] * value
+            prior, action_id = where_rows(has(flags, CHANCE), edges, (prior, action_id))
+            value = run.reward + run.discount[:, None] * value
         return Evaluation(
             prior, action_id if self.compact else None, value, faults | _flag(cut, TRUNCATED)
         )
 
-    def evaluation(
-        self, evaluate: Evaluator, padding: State, state: State, flags: Array, keys: Key[Array, "L"]
+    def _evaluate_run(
+        self, evaluate: Evaluator, state: State, flags: Array, run: ChanceRun, keys: Array
     ) -> Evaluation:
-        """Evaluates nodes. Terminal ones get no edge and the value 0."""
-        probe = self.probe(state, flags, keys, padding)
-        if self.extras.is_chance:
-            keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
-        leaves = self.leaves(probe.state, keys)
+        leaves = self.leaves(run.state, self.keys_after_chance(keys))
         answer = evaluate(leaves)
         if not isinstance(answer, tuple | list) or len(answer) != 2:
             raise TypeError(f"an evaluator returns (logits, value), not {type(answer).__name__}")
-        return self.interpret(state, flags, probe, leaves, *answer)
+        return self.interpret(state, flags, run, leaves, *answer)
+
+    def keys_after_chance(self, keys: Key[Array, "L"]) -> Key[Array, "L"]:
+        """The evaluator's keys, given those that `run_chance` has drawn from."""
+        return jax.vmap(jax.random.fold_in, (0, None))(keys, 2) if self.has_chance else keys
+
+    def evaluate(
+        self, evaluate: Evaluator, padding: State, state: State, flags: Array, keys: Key[Array, "L"]
+    ) -> Evaluation:
+        """Evaluates nodes. Terminal ones get no edge and the value 0."""
+        run = self.run_chance(state, flags, keys, padding)
+        return self._evaluate_run(evaluate, state, flags, run, keys)
+
+    def expand(
+        self,
+        evaluate: Evaluator,
+        padding: State,
+        state: State,
+        action: Int[Array, "L"],
+        key: Key[Array, "L"],
+        call: Int[Array, "L"],
+        may_loop: bool,
+    ) -> tuple[Arrival, Evaluation, Bool[Array, "L"] | None]:
+        """`step` and `evaluate`. Without `may_loop`, a node is ready if one outcome will do."""
+        node = self.step(state, action)
+        run = self.run_chance(node.state, node.flags, key, padding, may_loop)
+        evaluation = self._evaluate_run(evaluate, node.state, node.flags, run, key)
+        return node, evaluation, None if may_loop else ~has(run.flags, CHANCE)

@@ -1,18 +1,22 @@
 """Checks a learned model's outputs, and turns them into nodes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmcts.arrays import where_rows
 from jaxmcts.batch import Batch
-from jaxmcts.leaves import check_shape, finite_value, masked_prior
-from jaxmcts.muzero.interface import RecurrentFn, RootFnOutput
+from jaxmcts.checks import check_shape
+from jaxmcts.models.priors import finite_value, masked_prior
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
-from jaxmcts.tree import NO_EDGE, TERMINAL, Arrival, Evaluation
-from jaxmcts.xla.loops import keep
+from jaxmcts.tree import NO_EDGE, TERMINAL, Arrival, Evaluation, Tree, has, init_tree
+
+RecurrentFn = Callable[[Any, Array, Int[Array, "B"], Any], tuple[Any, Any]]
+"""`(params, key, action, embedding) -> (output, next embedding)`, with one key for the batch."""
 
 
 class Step(NamedTuple):
@@ -34,6 +38,12 @@ class Step(NamedTuple):
         """The prior and value."""
         return Evaluation(self.prior, None, self.value[:, None], self.flags)
 
+    def as_roots(self, capacity: int) -> Tree:
+        """Trees that hold only these nodes, each with its evaluation as its first visit."""
+        tree = init_tree(self.arrival(self.embedding), capacity, self.prior.shape[-1], False)
+        first = dict(prior=self.prior, estimate=self.value, value_sum=self.value, visits=1)
+        return tree._replace(**{k: getattr(tree, k).at[:, 0].set(x) for k, x in first.items()})
+
 
 def _step(embedding: Any, numbers: list[Array], logits: Array, legal: Array) -> Step:
     """Nodes from float32 rewards, discounts and values, of which non-finite ones count as 0."""
@@ -42,8 +52,8 @@ def _step(embedding: Any, numbers: list[Array], logits: Array, legal: Array) -> 
     return Step(embedding, reward, discount, value, masked_prior(logits, legal), flags)
 
 
-def read_roots(root: RootFnOutput, invalid_actions: Any) -> tuple[Batch, Step]:
-    """The roots as nodes. One with no valid action is terminal."""
+def read_roots(root: Any, invalid_actions: Any) -> tuple[Batch, Step]:
+    """A `RootFnOutput` as nodes. One with no valid action is terminal."""
     shape = np.shape(root.prior_logits)
     if len(shape) != 2 or not shape[1]:
         raise ValueError(f"root.prior_logits must have shape [B, A], but has shape {shape}")
@@ -108,6 +118,67 @@ class Model:
         numbers = _numbers(name, output, "reward discount value", len(action))
         return _step(_like(name, following, embedding), numbers, logits, jnp.ones(shape, bool))
 
+    def expand(
+        self,
+        search_key: Key[Array, ""],
+        state: Any,
+        action: Int[Array, "L"],
+        key: Key[Array, "L"],
+        call: Int[Array, "L"],
+        may_loop: bool,
+    ) -> tuple[Arrival, Evaluation, None]:
+        """`step` for the tree engine. As in mctx, all rows of a call share one key."""
+        leaf = self.step(state, jnp.maximum(action, 0), jax.random.fold_in(search_key, call[0]))
+        leaf = jax.lax.stop_gradient(leaf)
+        return leaf.arrival(leaf.embedding), leaf.evaluation(), None
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedModel:
+    """A model for RMCTS, which steps and evaluates apart.
+
+    One model call gives both, so a node's state is its whole `Step`, with its depth.
+    """
+
+    model: Model
+    max_depth: int | None
+
+    def init_tree(self, roots: Step, capacity: int) -> Tree:
+        """Trees that hold only their roots."""
+        start = roots.arrival((roots, jnp.zeros_like(roots.flags)))
+        return init_tree(start, capacity, self.model.num_actions, False)
+
+    def step(self, state: tuple[Step, Array], action: Int[Array, "L"], keys: Array) -> Arrival:
+        """A node with a discount of 0, or at the depth limit, is terminal."""
+        parent, depth = state
+        moved = self.model.step(parent.embedding, jnp.maximum(action, 0), keys[0])
+        step, depth = where_rows(action >= 0, (moved, depth + 1), state)
+        last = step.discount == 0
+        if self.max_depth is not None:
+            last |= depth >= self.max_depth
+        # A terminal node is worth 0, so one at the depth limit has its value paid on entry.
+        entered = step._replace(
+            reward=step.reward + jnp.where(last, step.discount * step.value, 0),
+            flags=jnp.where(last, step.flags | TERMINAL, step.flags),
+        )
+        return entered.arrival((step, depth))
+
+    def evaluate(self, state: tuple[Step, Array], *_: Array) -> Evaluation:
+        """What the node's step found."""
+        return state[0].evaluation()
+
+    def restore(self, tree: Tree) -> Tree:
+        """A finished tree with the model's own embeddings, rewards and values."""
+        steps, ended = tree.state[0], has(tree.flags, TERMINAL)
+        return tree._replace(
+            state=steps.embedding,
+            reward=steps.reward[..., None],
+            estimate=steps.value,
+            value_sum=jnp.where(
+                ended, tree.visits.astype(jnp.float32) * steps.value, tree.value_sum
+            ),
+        )
+
 
 class StochasticRecurrentState(NamedTuple):
     """The embedding of a node in Stochastic MuZero. Only the part of its own kind has meaning."""
@@ -151,12 +222,12 @@ class StochasticModel(Model):
         logits = check_shape(f"{name}'s action_logits", logits, (rows, count), "[B, A]")
         logits = jnp.concatenate([logits, odds], -1)
         is_outcome = jax.lax.broadcasted_iota("int32", logits.shape, 1) >= count
-        numbers = keep(
+        numbers = where_rows(
             decides,
             [jnp.zeros_like(value), jnp.ones_like(value), value],
             _numbers(name, output, "reward discount value", rows),
         )
-        state, afterstate = keep(
+        state, afterstate = where_rows(
             decides, (state, reached), (_like(name, following, state), afterstate)
         )
         embedding = StochasticRecurrentState(state, afterstate, ~decides)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from jaxmcts.models.learned import RecurrentFn as RecurrentFn
 from jaxmcts.muzero.search_tree import Tree
 from jaxmcts.shapes import Array, Float, Int
 
@@ -71,9 +72,6 @@ class PolicyOutput(Generic[Extra]):
     """The policy target. Exactly 0 on invalid actions."""
     search_tree: Tree[Extra]
 
-
-RecurrentFn = Callable[[Any, Array, Int[Array, "B"], Any], tuple[Any, Any]]
-"""`(params, key, action, embedding) -> (output, next embedding)`, with one key for the batch."""
 
 LoopFn = Callable[[int, int, Callable[[Any, Any], Any], Any], Any]
 """A function like `jax.lax.fori_loop`."""

@@ -1,5 +1,6 @@
 """The policies. Their leading arguments are the same, and `muzero_policy` describes them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +10,18 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmcts import tree as trees
-from jaxmcts.algorithms.adaptive_rmcts import Allocation
-from jaxmcts.algorithms.gumbel import GumbelRule, QTransform
+from jaxmcts.algorithms.gumbel import GumbelRule
 from jaxmcts.algorithms.muzero import AfterstateRule, MuZeroRule
-from jaxmcts.algorithms.posterior import regularized_posterior
+from jaxmcts.algorithms.posterior import Weighing, regularized_posterior
+from jaxmcts.algorithms.qtransforms import QTransform
+from jaxmcts.algorithms.rmcts import allocator_for
 from jaxmcts.batch import Batch, run_flat
-from jaxmcts.checks import check_range, count_option
-from jaxmcts.engine.pending import seeds_of
-from jaxmcts.models.learned import Model, Step, StochasticModel, read_roots
-from jaxmcts.muzero.growth import evaluated_roots, grow, grow_recursively
+from jaxmcts.checks import check_range, chunk_option, count_option
+from jaxmcts.engine.recursion import recurse
+from jaxmcts.engine.selection import Selector
+from jaxmcts.engine.simulation import simulate, simulate_in
+from jaxmcts.hashing import mix_bits, seeds_of, unit_interval
+from jaxmcts.models.learned import Model, StagedModel, Step, StochasticModel, read_roots
 from jaxmcts.muzero.interface import (
     GumbelMuZeroExtraData,
     LoopFn,
@@ -33,8 +37,8 @@ from jaxmcts.muzero.qtransforms import (
 from jaxmcts.muzero.search_tree import Tree
 from jaxmcts.noise import Exploration, Keys, noisy_prior
 from jaxmcts.result import draw_edge, visit_shares
+from jaxmcts.rule import decided, started
 from jaxmcts.shapes import Array, Bool, Float, Key
-from jaxmcts.xla.reductions import mix_bits, unit_interval
 
 
 class _Request(NamedTuple):
@@ -75,6 +79,18 @@ class _Request(NamedTuple):
             return search(self.roots, self.keys, *options)
         return run_flat(search, self.batch, self.roots, self.keys, *options)
 
+    def grow(self, roots: Step, rule: Any, keys: Keys) -> tuple[trees.Tree, Any]:
+        """The trees that a rule grows, and the rule as it was started."""
+        tree, count = roots.as_roots(self.simulations + 1), self.simulations
+        rule = started(rule, tree, roots.prior >= 0, count, keys.noise)
+        selector = Selector(rule, seeds_of(keys.leaves), max_depth=self.max_depth)
+        expand = functools.partial(self.model.expand, keys.leaves[0])
+        if count == 0:
+            return tree, rule
+        if self.loop_fn is not lax.fori_loop:
+            return simulate_in(self.loop_fn, tree, selector, expand, keys.leaves, count), rule
+        return simulate(tree, selector, expand, keys.leaves, count, used=1)[0], rule
+
 
 def _output(
     nodes: trees.Tree, legal: Bool[Array, "B A"], action: Array, weights: Array, extra: Any = None
@@ -112,9 +128,8 @@ def _by_visits(
         if isinstance(model, StochasticModel):
             roots = model.widen(roots, keys.leaves[0])
             rule = AfterstateRule(rule, model.num_actions)
-        tree = evaluated_roots(roots, request.simulations)
-        tree = grow(model, tree, rule, keys.leaves, request.max_depth, request.loop_fn)
-        weights = visit_shares(trees.root_edges(tree).visits[:, : model.num_actions], prior)
+        tree, _ = request.grow(roots, rule, keys)
+        weights = visit_shares(trees.edges_at(tree).visits[:, : model.num_actions], prior)
         action = draw_edge(weights, prior, exploration.temperature, keys.action)
         return _output(tree, prior >= 0, action, weights)
 
@@ -231,11 +246,10 @@ def gumbel_muzero_policy(
     check_range("gumbel_scale", gumbel_scale)
 
     def search(roots: Step, keys: Keys, scale: Array, transform: QTransform) -> PolicyOutput:
-        tree, legal = evaluated_roots(roots, request.simulations), roots.prior >= 0
-        noise = scale[:, None] * _gumbel_noise(keys.noise, legal.shape[1])
-        rule = GumbelRule.start(tree, transform, noise, legal, considered, request.simulations)
-        tree = grow(request.model, tree, rule, keys.leaves, request.max_depth, loop_fn)
-        return _output(tree, legal, *rule.decide(tree), GumbelMuZeroExtraData(root_gumbel=noise))
+        noise = scale[:, None] * _gumbel_noise(keys.noise, roots.prior.shape[1])
+        tree, rule = request.grow(roots, GumbelRule(transform, noise, considered), keys)
+        extra = GumbelMuZeroExtraData(root_gumbel=noise)
+        return _output(tree, roots.prior >= 0, *decided(rule, tree), extra)
 
     scale = request.batch.option("gumbel_scale", gumbel_scale)
     return request.run(search, scale, resolve(qtransform, request.batch))
@@ -271,19 +285,17 @@ def rmcts_policy(
     leading = params, rng_key, root, recurrent_fn, num_simulations
     request = _Request.of(*leading, invalid_actions, max_depth, lax.fori_loop)
     check_range("c_puct", c_puct)
-    options: dict[str, Any] = {"rounds": count_option("rounds", rounds)}
-    if chunk_sizes is not None:
-        options["chunk_sizes"] = [count_option("a chunk size", size) for size in chunk_sizes]
+    capacity, chunk_sizes = request.simulations + 1, chunk_option(chunk_sizes)
+    rounds = min(count_option("rounds", rounds), capacity)
+    model = StagedModel(request.model, request.max_depth)
 
     def search(roots: Step, keys: Keys, c_puct: Array, exploration: Exploration) -> PolicyOutput:
         roots = _with_noise(roots, keys, exploration)
-        allocation = Allocation(c_puct, None, regularized_posterior, scale_free=True)
-        limits = request.simulations, request.max_depth
-        tree, weights = grow_recursively(
-            request.model, roots, allocation, keys.leaves, *limits, **options
-        )
+        allocator = allocator_for(Weighing(c_puct, regularized_posterior, by_span=True), rounds)
+        stages = model.init_tree(roots, capacity), model.step, model.evaluate
+        tree, weights, _ = recurse(*stages, allocator, keys.leaves, chunk_sizes=chunk_sizes)
         action = draw_edge(weights, roots.prior, exploration.temperature, keys.action)
-        return _output(tree, roots.prior >= 0, action, weights)
+        return _output(model.restore(tree), roots.prior >= 0, action, weights)
 
     exploration = Exploration.of(request.batch, temperature, dirichlet_fraction, dirichlet_alpha)
     return request.run(search, request.batch.option("c_puct", c_puct), exploration)

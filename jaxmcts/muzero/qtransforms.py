@@ -4,59 +4,26 @@ A policy recognises these functions, and `functools.partial` of them, and compil
 formula into its selection rule. They can also be called on a finished tree.
 """
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmcts.algorithms.gumbel import CompletedQ, QTransform
+from jaxmcts.algorithms.qtransforms import CompletedQ, MinMaxQ, QTransform, SiblingQ
 from jaxmcts.batch import Batch
 from jaxmcts.checks import check_range
 from jaxmcts.muzero.search_tree import Tree
-from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Float
-from jaxmcts.xla.reductions import reduce_together
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class MinMaxQ:
-    """Q between known bounds."""
-
-    min_value: Float[Array, "T"]
-    max_value: Float[Array, "T"]
-
-    def __call__(self, node: Node) -> Float[Array, "*lane K"]:
-        low, high = self.min_value[..., None], self.max_value[..., None]
-        return jnp.where(node.edges.visits > 0, (node.edges.q_value - low) / (high - low), 0)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SiblingQ:
-    """Q between the lowest and highest of the node's value and its visited edges' returns."""
-
-    epsilon: Float[Array, "T"]
-
-    def __call__(self, node: Node) -> Float[Array, "*lane K"]:
-        seen = node.edges.visits > 0
-        q = jnp.where(seen, node.edges.q_value, node.value)
-        low, high = reduce_together(("min", q), ("max", q))
-        low, high = jnp.minimum(low, node.value), jnp.maximum(high, node.value)
-        return jnp.where(seen, (q - low) / jnp.maximum(high - low, self.epsilon[..., None]), 0)
 
 
 def _apply(function: Callable[..., Any], tree: Tree, node_index: Any, **options: Any) -> Array:
-    transform = resolve(functools.partial(function, **options), Batch(tree.nodes.size.shape))
-    return jax.tree.map(lambda x: x.reshape(tree.nodes.size.shape), transform)(
-        tree.node(node_index)
-    )
+    batch = Batch(tree.nodes.size.shape)
+    transforms = batch.restore(resolve(functools.partial(function, **options), batch))
+    return tree.at_nodes(lambda node, transform: transform(node), node_index, transforms)
 
 
 def qtransform_by_min_max(

@@ -1,6 +1,7 @@
 """The engine's tree, read through mctx's field names."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 
 from jaxmcts import tree as trees
 from jaxmcts.result import Status, visit_shares
-from jaxmcts.rule import Node
+from jaxmcts.rule import Node, node_at
 from jaxmcts.shapes import Array, Bool, Float, Int
-from jaxmcts.tree import Edges, has
+from jaxmcts.tree import has, of_children
 
 if TYPE_CHECKING:  # chex does not declare the constructors that it makes.
     from dataclasses import dataclass
@@ -30,13 +31,6 @@ class SearchSummary:
     value: Float[Array, "B"]
     qvalues: Float[Array, "B A"]
     """0 where an action was not visited."""
-
-
-def _of_children(table: Array, child: Int[Array, "... *N A"]) -> Array:
-    """A field `[... N]` for each edge's child, and 0 where there is none."""
-    count = child.size // max(table[..., 0].size, 1)
-    values = jnp.take_along_axis(table, child.reshape(*table.shape[:-1], count), -1, mode="clip")
-    return jnp.where(child > 0, values.reshape(child.shape), 0)
 
 
 @jax.tree_util.register_dataclass
@@ -127,49 +121,50 @@ class Tree(Generic[Extra]):
     @property
     def children_visits(self) -> Int[Array, "B N A"]:
         """Simulations that took each action."""
-        return _of_children(self.nodes.visits, self._child)
+        return of_children(self.nodes.visits, self._child)
 
     @property
     def children_rewards(self) -> Float[Array, "B N A"]:
         """Each visited action's reward."""
-        return _of_children(self.nodes.reward[..., 0], self._child)
+        return of_children(self.nodes.reward[..., 0], self._child)
 
     @property
     def children_discounts(self) -> Float[Array, "B N A"]:
         """Each visited action's discount."""
-        return _of_children(self.nodes.discount, self._child)
+        return of_children(self.nodes.discount, self._child)
 
     @property
     def children_values(self) -> Float[Array, "B N A"]:
         """The search's value of the node that each visited action leads to."""
-        return _of_children(self.node_values, self._child)
+        return of_children(self.node_values, self._child)
 
-    def node(self, indices: Any) -> Node:
-        """One node of each tree, as a selection rule sees it."""
-        nodes, rank = self.nodes, self.nodes.size.ndim
-        indices = jnp.broadcast_to(jnp.asarray(indices, jnp.int32), nodes.size.shape)
+    def at_nodes(self, function: Callable[..., Any], indices: Any, *more: Any) -> Any:
+        """`function(node, *more)` for one node of each tree, as a selection rule sees it."""
+        count, shape = self.num_actions, self.nodes.size.shape
+        nodes = self.nodes._replace(
+            state=None, prior=self.nodes.prior[..., :count], child=self.nodes.child[..., :count]
+        )
 
-        def pick(table: Array) -> Array:
-            at = jnp.expand_dims(indices, range(rank, table.ndim))
-            return jnp.take_along_axis(table, at, rank).squeeze(rank)
+        def one(tree: trees.Tree, index: Array, *more: Any) -> Any:
+            return function(node_at(tree, index), *more)
 
-        child, prior = (pick(x)[..., : self.num_actions] for x in (nodes.child, nodes.prior))
-        child = child.astype(jnp.int32)
-        sums = (_of_children(table, child) for table in (nodes.visits, nodes.return_sum))
-        tables = (nodes.visits, self.node_values, nodes.estimate)
-        visits, value, estimate = (pick(x)[..., None].astype(jnp.float32) for x in tables)
-        return Node(Edges(child, prior, *sums), indices == 0, visits, value, estimate)
+        for _ in shape:
+            one = jax.vmap(one)
+        return one(nodes, jnp.broadcast_to(jnp.asarray(indices, jnp.int32), shape), *more)
 
     def qvalues(self, indices: Any) -> Float[Array, "B A"]:
         """The returns of the actions at one node of each tree, and 0 where there is no visit."""
-        return self.node(indices).edges.q_value
+        return self.at_nodes(lambda node: node.q_value, indices)
 
     def summary(self) -> SearchSummary:
         """The statistics of the roots."""
-        root = self.node(self.ROOT_INDEX)
-        return SearchSummary(
-            visit_counts=root.edges.visits.astype(jnp.float32),
-            visit_probs=visit_shares(root.edges.visits, root.edges.prior),
-            value=root.value[..., 0],
-            qvalues=root.edges.q_value,
-        )
+
+        def summarize(root: Node) -> SearchSummary:
+            return SearchSummary(
+                visit_counts=root.visits.astype(jnp.float32),
+                visit_probs=visit_shares(root.visits, root.prior),
+                value=root.value,
+                qvalues=root.q_value,
+            )
+
+        return self.at_nodes(summarize, self.ROOT_INDEX)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcts.engine import pending as engine
-from jaxmcts.leaves import check_shape
+from jaxmcts.checks import check_shape
+from jaxmcts.engine import steps
 from jaxmcts.models.game import GameModel
 from jaxmcts.pool.state import Pool
 from jaxmcts.shapes import Array, Float, Int, UInt
 from jaxmcts.tree import NON_FINITE, has
-from jaxmcts.xla.loops import read
+from jaxmcts.xla.indexing import read
 
 
 class Fault(enum.IntEnum):
@@ -86,9 +86,9 @@ def expand_and_backup(
     if count == 0:
         return pool, slot
     keys = pool.keys.repeat(pool.pending.parent.shape[1])  # Nothing below draws from them.
-    probe = pool.slots.probe or model.probe(arrival.state, arrival.flags, keys, model.padding())
-    leaves, answer = model.leaves(probe.state, keys), read(answer, jnp.minimum(row, count - 1))
-    evaluation = model.interpret(arrival.state, arrival.flags, probe, leaves, *answer)
+    run = pool.slots.run or model.run_chance(arrival.state, arrival.flags, keys, model.padding())
+    leaves, answer = model.leaves(run.state, keys), read(answer, jnp.minimum(row, count - 1))
+    evaluation = model.interpret(arrival.state, arrival.flags, run, leaves, *answer)
 
     unsound = has(evaluation.flags, NON_FINITE)
     first, spoiled = read((row, unsound), jnp.minimum(slot, len(row) - 1))
@@ -103,20 +103,17 @@ def expand_and_backup(
     which = ((row < count) & ~unsound).reshape(pool.pending.parent.shape)
     if all_or_nothing:
         which &= ~faults.any()
-    tree, pending = engine.back_up(pool.tree, pool.pending, which, (arrival, evaluation))
-    return pool.replace(tree=tree, pending=pending), faults
+    return pool.apply(steps.back_up, which, arrival, evaluation), faults
 
 
 @jax.jit
 def cancel_leaves(pool: Pool, leaf_id: UInt[Array, "L 2"]) -> Pool:
     """Releases these leaves as if they had never been selected. Other ids are ignored."""
     which = (_locate(pool, leaf_id)[1] < len(leaf_id)).reshape(pool.pending.parent.shape)
-    tree, pending = engine.cancel(pool.tree, pool.pending, which)
-    return pool.replace(tree=tree, pending=pending)
+    return pool.apply(steps.cancel, which)
 
 
 @jax.jit
 def abort_search(pool: Pool) -> Pool:
     """Releases every pending leaf, and keeps all completed work."""
-    tree, pending = engine.cancel(pool.tree, pool.pending, pool.pending.taken)
-    return pool.replace(tree=tree, pending=pending)
+    return pool.apply(steps.cancel, pool.pending.taken)

@@ -28,8 +28,8 @@ class Footprint(NamedTuple):
             sizes = (math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
             return -(-sum(sizes) // pool.num_trees)
 
-        tables = share((pool.tree, pool.pending.paths)) - share(pool.tree.size)
-        return cls(share(pool) - tables, tables // pool.tree.capacity)
+        tables = share(pool.forest) - share(pool.forest.tables.size)
+        return cls(share(pool) - tables, tables // pool.capacity)
 
     def nodes_in(self, size: int) -> int:
         """How many nodes fit in `size` bytes."""

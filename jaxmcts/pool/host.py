@@ -19,7 +19,6 @@ from jaxmcts.pool.buffers import Spec, check_buffers
 from jaxmcts.pool.state import Pool
 from jaxmcts.shapes import Array
 from jaxmcts.tree import Tree
-from jaxmcts.xla.loops import when
 
 Arrays = dict[str, np.ndarray]
 
@@ -38,6 +37,8 @@ _donating = functools.partial(jax.jit, donate_argnums=0)
 _expand = _donating(functools.partial(backup.expand_and_backup, all_or_nothing=True))
 _cancel, _abort = _donating(backup.cancel_leaves), _donating(backup.abort_search)
 _advance, _read_roots = _donating(roots.advance), jax.jit(roots.root_policy)
+_snapshot = jax.jit(lambda pool: backup.abort_search(pool).tree)
+_root_states = jax.jit(lambda pool: pool.forest.tables.at_roots(pool.forest.tables.state))
 
 
 def _named(chosen: selection.Selection) -> dict[str, Array]:
@@ -57,7 +58,7 @@ def _select(pool: Pool, answer: Any, limit: Array) -> tuple[Pool, dict[str, Arra
         The pool, the leaves by name, and a row for each of `_PACKED`, for their count and for the
         most nodes that a tree needs. Every array more would add to the cost of a dispatch.
     """
-    pool = when(answer[0][0].any(), lambda p, _: backup.expand_and_backup(p, *answer)[0], pool)
+    pool = backup.expand_and_backup(pool, *answer)[0]
     pool, chosen = selection.select_leaves(pool, limit)
     named, most = _named(chosen), state.search_stats(pool).reserved_node_count.max()
     rows = [*map(named.pop, _PACKED), chosen.live.sum(dtype=jnp.int32), most]
@@ -135,13 +136,13 @@ class MctsPool:
         slots = count_option("max_pending_leaves_per_tree", max_pending_leaves_per_tree)
         parts = state.prepare(model, roots, key, num_trees, c_puct, first_play, virtual_loss)
         least = roots.capacity if isinstance(roots, Tree) else 1
-        self._pool = state.plant.eval_shape(model, least, slots, *parts)
+        self._pool = state.create.eval_shape(model, least, slots, *parts)
         budget = self._budget_for(self._pool, max_nodes_per_tree, max_tree_bytes)
         if capacity is None:
             affordable = _FIRST_BYTES // (self.num_trees * budget.smallest.per_node)
             capacity = min(_FIRST_NODES, 2 ** max(affordable.bit_length() - 1, 4))
         capacity = max(min(count_option("capacity", capacity), budget.nodes), least)
-        self._adopt(state.plant(model, capacity, slots, *parts), budget)
+        self._adopt(state.create(model, capacity, slots, *parts), budget)
 
     @staticmethod
     def _budget_for(pool: Pool, max_nodes: int, max_bytes: int) -> Budget:
@@ -150,13 +151,13 @@ class MctsPool:
 
     def _adopt(self, pool: Pool, budget: Budget) -> None:
         """Takes a pool and its budget, unless a tree is already past that budget."""
-        most = int(np.max(pool.tree.size))
+        most = int(np.max(pool.forest.tables.size))
         if most > budget.nodes:
             raise ValueError(
                 f"a tree holds {most} nodes, but max_nodes_per_tree={budget.max_nodes} and"
                 f" max_tree_bytes={budget.max_bytes} allow {budget.nodes}"
             )
-        if pool.tree.capacity > budget.nodes:
+        if pool.capacity > budget.nodes:
             pool = state.with_capacity(pool, budget.nodes)
         self._pool, self._budget = pool, budget
         self._most_nodes = most  # No tree holds or has reserved more.
@@ -191,7 +192,7 @@ class MctsPool:
     @property
     def capacity(self) -> int:
         """Nodes a tree that the arrays have room for now."""
-        return self._pool.tree.capacity
+        return self._pool.capacity
 
     @property
     def _rows(self) -> int:
@@ -339,11 +340,11 @@ class MctsPool:
 
     def root_states(self) -> State:
         """The positions at the roots, with the leading axis `T`."""
-        return jax.tree.map(lambda x: np.array(x[:, 0]), self._pool.tree.state)
+        return jax.tree.map(np.array, _root_states(self._pool))
 
     def snapshot(self) -> Tree:
         """A copy of the trees without their pending leaves, to inspect or to continue."""
-        return backup.abort_search(self._settled()).tree
+        return _snapshot(self._settled())
 
     def advance(self, actions: ArrayLike) -> None:
         """Moves each root on by an action id, and keeps the subtree below it.

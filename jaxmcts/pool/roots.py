@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxmcts.arrays import where_rows
 from jaxmcts.batch import Batch
 from jaxmcts.checks import check_range
 from jaxmcts.engine.reuse import can_play, move_roots
@@ -14,8 +15,7 @@ from jaxmcts.pool.backup import abort_search
 from jaxmcts.pool.state import Pool
 from jaxmcts.result import root_value, tempered, visit_shares
 from jaxmcts.shapes import Array, Bool, Float, Int
-from jaxmcts.tree import CHANCE, NO_EDGE, TERMINAL, has, root_edges
-from jaxmcts.xla.loops import keep
+from jaxmcts.tree import CHANCE, NO_EDGE, TERMINAL, edges_at, has
 
 
 class RootPolicy(NamedTuple):
@@ -54,10 +54,10 @@ def _read_roots(pool: Pool, temperature: Float[Array, "T"]) -> RootPolicy:
     tree = pool.tree
     moves = ~has(tree.flags[:, 0], TERMINAL | CHANCE)
     rows = pool.model.action_rows(jax.tree.map(lambda x: x[:, 0], tree.state))
-    action_id, mask, total, truncated = keep(moves, tuple(rows), (-1, False, 0, False))
-    edges = jax.tree.map(lambda x: x[:, : pool.model.kept_actions], root_edges(tree))
+    action_id, mask, total, truncated = where_rows(moves, tuple(rows), (-1, False, 0, False))
+    edges = jax.tree.map(lambda x: x[:, : pool.model.kept_actions], edges_at(tree))
     visits = jnp.where(mask, edges.visits, 0)
-    prior = jnp.where(mask, keep(tree.visits[:, 0] > 0, edges.prior, 1), NO_EDGE)
+    prior = jnp.where(mask, where_rows(tree.visits[:, 0] > 0, edges.prior, 1), NO_EDGE)
     return RootPolicy(
         action_id=action_id,
         action_mask=mask,
@@ -100,7 +100,7 @@ def advance(pool: Pool, actions: Int[Array, "T"]) -> tuple[Pool, Bool[Array, "T"
     tree = move_roots(pool.model, pool.tree, actions)
     # Leaves' keys are folded from visit counts, which start again at a new root.
     keys = jax.vmap(jax.random.fold_in, (0, None))(pool.keys, np.uint32(2**32 - 1))
-    key_data = keep(moved, jax.random.key_data(keys), pool.key_data)
-    inherited = keep(moved, tree.visits[:, 0], pool.inherited)
+    key_data = where_rows(moved, jax.random.key_data(keys), pool.key_data)
+    inherited = where_rows(moved, tree.visits[:, 0], pool.inherited)
     illegal = illegal_actions(pool, actions)
-    return pool.replace(tree=tree, key_data=key_data, inherited=inherited), illegal
+    return pool.with_tree(tree).replace(key_data=key_data, inherited=inherited), illegal

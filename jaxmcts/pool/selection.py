@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmcts.arrays import where_rows
 from jaxmcts.checks import count_option
-from jaxmcts.engine import pending as engine
+from jaxmcts.engine import steps
 from jaxmcts.evaluators import uniform_evaluator
 from jaxmcts.leaves import Leaves
-from jaxmcts.models.game import GameModel, Probe
+from jaxmcts.models.game import ChanceRun, GameModel
 from jaxmcts.pool.state import Pool, Slots
 from jaxmcts.shapes import Array, Bool, Int, Key, UInt
 from jaxmcts.tree import TERMINAL, Arrival, Evaluation
-from jaxmcts.xla.loops import keep, read
+from jaxmcts.xla.indexing import read
 from jaxmcts.xla.transforms import vary
 
 
@@ -37,7 +38,7 @@ def _even_quota(pool: Pool, limit: Int[Array, ""] | None) -> Int[Array, "T"]:
     quota = jnp.where(pool.finished, 0, jnp.minimum(pool.room, slots - pool.pending_count))
     if limit is None:
         return quota
-    most = jnp.where(pool.tree.visits[:, 0] > 0, quota, jnp.minimum(quota, 1))
+    most = jnp.where(pool.root_visits > 0, quota, jnp.minimum(quota, 1))
     totals = jnp.minimum(most[None], lax.iota(np.int32, slots)[:, None]).sum(-1, dtype=jnp.int32)
     return jnp.minimum(quota, (totals < limit).sum(dtype=jnp.int32))
 
@@ -61,14 +62,14 @@ def _within_limit(
 
 
 def _unasked_evaluation(
-    model: GameModel, arrival: Arrival, probe: Probe, keys: Key[Array, "TS"]
+    model: GameModel, arrival: Arrival, run: ChanceRun, keys: Key[Array, "TS"]
 ) -> Evaluation:
     """Evaluates the rows that are not live. Constants let XLA drop the work of the others."""
     flags = arrival.flags if model.extras.is_chance else jnp.full_like(arrival.flags, TERMINAL)
     leaves = jax.tree.map(lambda x: x.repeat(len(keys), 0), model.leaves(model.padding(), keys[:1]))
-    probe = probe._replace(live=jnp.zeros_like(probe.live))
+    run = run._replace(flags=jnp.full_like(run.flags, TERMINAL))
     answer = uniform_evaluator(model.game)(leaves)
-    return model.interpret(arrival.state, flags, probe, leaves, *answer)
+    return model.interpret(arrival.state, flags, run, leaves, *answer)
 
 
 def _next_ids(pool: Pool) -> tuple[UInt[Array, "TS 2"], UInt[Array, "2"]]:
@@ -83,36 +84,36 @@ def _next_ids(pool: Pool) -> tuple[UInt[Array, "TS 2"], UInt[Array, "2"]]:
 @functools.partial(jax.jit, static_argnums=2)
 def _select(pool: Pool, limit: Int[Array, ""] | None, rows: int) -> tuple[Pool, Selection]:
     model, (num_trees, slots) = pool.model, pool.pending.parent.shape
-    chance = model.extras.is_chance is not None
-    seeds, quota = engine.seeds_of(pool.keys), _even_quota(pool, limit)
-    work = pool.tree.visits[:, 0] - pool.inherited + pool.pending_count
-    tree, pending = engine.select(pool.tree, pool.pending, pool.rule, seeds, quota, chance=chance)
-    new = pending.taken & ~pool.pending.taken
+    visits, free = pool.root_visits, ~pool.pending.taken
+    work = visits - pool.inherited + pool.pending_count
+    pool = pool.apply(steps.select, visits, _even_quota(pool, limit))
+    new = pool.pending.taken & free
 
-    keys, padding = engine.slot_keys(pool.keys, tree, slots), model.padding()
-    arrival = model.arrive(*engine.slot_steps(tree, pending))
-    probe = model.probe(arrival.state, arrival.flags, keys, padding)
-    live = new & probe.live.reshape(new.shape)
+    keys = steps.leaf_keys(pool.keys, visits, slots)
+    arrival = model.step(
+        *lax.optimization_barrier(steps.steps_to_leaves(pool.forest.tables, pool.pending))
+    )
+    run = model.run_chance(arrival.state, arrival.flags, keys, model.padding())
+    live = new & run.live.reshape(new.shape)
     if limit is not None:
         kept = _within_limit(work, new, live, limit)
-        tree, pending = engine.cancel(tree, pending, new & ~kept)
+        pool = pool.apply(steps.cancel, new & ~kept)
         new, live = kept, live & kept
-    nodes = arrival, _unasked_evaluation(model, arrival, probe, keys)
-    tree, pending = engine.back_up(tree, pending, new & ~live, nodes)
+    pool = pool.apply(
+        steps.back_up, new & ~live, arrival, _unasked_evaluation(model, arrival, run, keys)
+    )
 
     live, (ids, last_id) = live.ravel(), _next_ids(pool)
-    held = keep(live, Slots(ids, arrival, probe if chance else None), pool.slots)
+    held = where_rows(live, Slots(ids, arrival, run if model.has_chance else None), pool.slots)
     place = jnp.where(live, lax.cumsum(live.astype(jnp.int32)) - 1, rows)
     every = lax.iota(np.int32, num_trees * slots)
     slot = jnp.full_like(place, -1, shape=rows).at[place].set(every, mode="drop")
-    if chance:  # As `GameModel.evaluation` does, since the probe has drawn from these keys.
-        keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
-    state, keys, ids = read((probe.state, keys, ids), jnp.maximum(slot, 0))
+    state, keys, ids = read((run.state, model.keys_after_chance(keys), ids), jnp.maximum(slot, 0))
     used = slot >= 0
     selection = Selection(
-        model.leaves(state, keys), keep(used, ids, np.uint32(0)), slot // slots, used
+        model.leaves(state, keys), where_rows(used, ids, np.uint32(0)), slot // slots, used
     )
-    return pool.replace(tree=tree, pending=pending, slots=held, last_id=last_id), selection
+    return pool.replace(slots=held, last_id=last_id), selection
 
 
 def select_leaves(

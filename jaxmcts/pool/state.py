@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,16 +13,20 @@ from jax.typing import ArrayLike
 
 from jaxmcts import tree as trees
 from jaxmcts.algorithms.puct import PuctRule
-from jaxmcts.batch import Batch, flatten_roots
-from jaxmcts.checks import count_option
-from jaxmcts.engine import pending as engine
-from jaxmcts.engine.pending import Pending
+from jaxmcts.batch import Batch
+from jaxmcts.checks import check_range, count_option
+from jaxmcts.engine import steps
+from jaxmcts.engine.selection import Selector
+from jaxmcts.engine.steps import Pending
 from jaxmcts.game import Game
-from jaxmcts.mcts import starting_tree
-from jaxmcts.models.game import GameModel, Probe
+from jaxmcts.hashing import seeds_of
+from jaxmcts.models.game import ChanceRun, GameModel
 from jaxmcts.noise import Keys
-from jaxmcts.shapes import Array, Bool, Int, Key, UInt
+from jaxmcts.shapes import Array, Bool, Float, Int, Key, UInt
 from jaxmcts.tree import MAX_NODES, TERMINAL, Arrival, Tree, has
+from jaxmcts.xla.planning import portable_forest, run_step
+from jaxmcts.xla.schedule import Forest
+from jaxmcts.xla.tables import Tables
 from jaxmcts.xla.transforms import vary
 
 
@@ -30,8 +35,13 @@ class Slots(NamedTuple):
 
     leaf_id: UInt[Array, "TS 2"]
     arrival: Arrival
-    probe: Probe | None
-    """None in a game without chance, where a leaf is its own probe."""
+    run: ChanceRun | None
+    """None in a game without chance."""
+
+
+def _forest(tree: Tree, pending_paths: Int[Array, "T N"] | None = None) -> Forest:
+    paths = jnp.zeros_like(tree.visits) if pending_paths is None else pending_paths
+    return portable_forest(Tables.of(tree, paths))
 
 
 @jax.tree_util.register_dataclass
@@ -39,10 +49,11 @@ class Slots(NamedTuple):
 class Pool:
     """`T` trees with `S` slots each for pending leaves. `tree` can be inspected or continued."""
 
-    tree: Tree
+    forest: Forest
     pending: Pending
     slots: Slots
     rule: PuctRule
+    virtual_loss: Float[Array, "T"]
     key_data: UInt[Array, "T W"]
     """Raw, since a typed key slows every dispatch."""
     inherited: Int[Array, "T"]
@@ -55,6 +66,32 @@ class Pool:
     def replace(self, **changes: Any) -> "Pool":
         """A pool with these fields changed."""
         return vary(dataclasses.replace(self, **changes))
+
+    def apply(self, step: Callable[..., tuple[Forest, Pending]], *arguments: Any) -> "Pool":
+        """The pool after one of the engine's steps."""
+        loss = self.virtual_loss if self.pending.parent.shape[1] > 1 else None
+        selector = Selector(self.rule, seeds_of(self.keys), None, loss, self.model.has_chance)
+        forest, pending = run_step(step, self.forest, selector, self.pending, *arguments)
+        return self.replace(forest=forest, pending=pending)
+
+    def with_tree(self, tree: Tree, pending_paths: Int[Array, "T N"] | None = None) -> "Pool":
+        """The pool with other trees."""
+        return self.replace(forest=_forest(tree, pending_paths))
+
+    @property
+    def tree(self) -> Tree:
+        """The trees. An edge whose leaf is pending may have the child -1."""
+        return self.forest.tables.tree()
+
+    @property
+    def capacity(self) -> int:
+        """Nodes a tree."""
+        return self.forest.tables.capacity
+
+    @property
+    def root_visits(self) -> Int[Array, "T"]:
+        """Each root's completed simulations."""
+        return self.forest.tables.at_roots(self.forest.tables.totals).visits
 
     @property
     def num_trees(self) -> int:
@@ -79,12 +116,15 @@ class Pool:
     @property
     def room(self) -> Int[Array, "T"]:
         """How many more leaves fit, once the pending ones have become nodes."""
-        return engine.room(self.tree, self.tree.capacity) - self.pending_count
+        return (
+            steps.room(self.forest.tables.size, self.root_visits, self.capacity)
+            - self.pending_count
+        )
 
     @property
     def finished(self) -> Bool[Array, "T"]:
         """Where the game is over at the root."""
-        return has(self.tree.flags[:, 0], TERMINAL)
+        return has(self.forest.tables.at_roots(self.forest.tables.facts).flags, TERMINAL)
 
 
 class PoolStats(NamedTuple):
@@ -108,33 +148,51 @@ def _slot_count(num_trees: int, count: Any) -> int:
     return count
 
 
+def _virtual_loss(batch: Batch, virtual_loss: Any) -> Float[Array, "T"]:
+    check_range("virtual_loss", virtual_loss)
+    return batch.option("virtual_loss", virtual_loss)
+
+
 def _empty_slots(model: GameModel, tree: Tree, keys: Array, count: int) -> tuple[Pending, Slots]:
     """Free slots hold their tree's root, so that every row is a valid position."""
     root = Arrival(*jax.tree.map(lambda x: x[:, 0], tree[: len(Arrival._fields)]))
-    probe = None
-    if model.extras.is_chance:
-        probe = model.probe(root.state, root.flags, keys, model.padding())
-    slots = Slots(jnp.zeros((len(keys), 2), jnp.uint32), root, probe)
-    return engine.no_pending(tree, count), jax.tree.map(lambda x: x.repeat(count, 0), slots)
+    run = None
+    if model.has_chance:
+        run = model.run_chance(root.state, root.flags, keys, model.padding())
+    slots = Slots(jnp.zeros((len(keys), 2), jnp.uint32), root, run)
+    return Pending.none(len(keys), count), jax.tree.map(lambda x: x.repeat(count, 0), slots)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def plant(
-    model: GameModel, capacity: int, slots: int, roots: Any, keys: Array, rule: PuctRule
+def create(
+    model: GameModel,
+    capacity: int,
+    slots: int,
+    roots: Any,
+    keys: Array,
+    rule: PuctRule,
+    loss: Array,
 ) -> Pool:
     """A pool, from what `prepare` returns."""
-    tree, keys = starting_tree(model, roots, 0, capacity), Keys.split(keys).leaves
+    is_tree, keys = isinstance(roots, Tree), Keys.split(keys).leaves
+    tree = trees.resize(roots, capacity) if is_tree else model.init_tree(roots, capacity)
     empty = _empty_slots(model, tree, keys, _slot_count(len(keys), slots))
     counters = tree.visits[:, 0], jnp.zeros(2, jnp.uint32)
     key_data, key_impl = jax.random.key_data(keys), jax.random.key_impl(keys)
-    return vary(Pool(tree, *empty, rule, key_data, *counters, model, key_impl))
+    return vary(Pool(_forest(tree), *empty, rule, loss, key_data, *counters, model, key_impl))
 
 
 def prepare(
-    model: GameModel, roots: Any, key: Array, num_trees: int | None, *rule: Any
-) -> tuple[Any, Key[Array, "T"], PuctRule]:
-    """Checks users' roots, key and `PuctRule` options, and gives them the leading axis `T`."""
-    batch, roots = flatten_roots(model, roots)
+    model: GameModel,
+    roots: Any,
+    key: Array,
+    num_trees: int | None,
+    c_puct: Any,
+    first_play: str,
+    virtual_loss: Any,
+) -> tuple[Any, Key[Array, "T"], PuctRule, Float[Array, "T"]]:
+    """Checks users' roots, key and options, and gives them the leading axis `T`."""
+    batch, roots = model.flatten_roots(roots)
     if num_trees is not None:
         num_trees = count_option("num_trees", num_trees)
         if batch.shape == ():
@@ -144,7 +202,8 @@ def prepare(
             raise ValueError(f"num_trees is {num_trees}, but there are {batch.size} roots")
     if batch.size == 0:
         raise ValueError("a pool needs at least one root")
-    return roots, batch.keys(key), PuctRule.of(batch, *rule)
+    rule = PuctRule.for_batch(batch, c_puct, first_play)
+    return roots, batch.keys(key), rule, _virtual_loss(batch, virtual_loss)
 
 
 def init(
@@ -178,7 +237,7 @@ def init(
     capacity = count_option("capacity", capacity)
     slots = count_option("max_pending_leaves_per_tree", max_pending_leaves_per_tree)
     arguments = prepare(model, roots, key, num_trees, c_puct, first_play, virtual_loss)
-    return plant(model, capacity, slots, *arguments)
+    return create(model, capacity, slots, *arguments)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -188,11 +247,10 @@ def with_capacity(pool: Pool, capacity: int) -> Pool:
     def cut(blank: Array, old: Array) -> Array:
         return lax.slice(old, (0,) * old.ndim, blank.shape).astype(blank.dtype)
 
-    tree = trees.resize(pool.tree, max(capacity, pool.tree.capacity))
+    tree = trees.resize(pool.tree, max(capacity, pool.capacity))
     tree = jax.tree.map(cut, trees.blank_nodes(tree, capacity), tree)
-    change = [(0, 0, 0), (0, capacity - pool.tree.capacity, 0)]
-    paths = jax.tree.map(lambda x: lax.pad(x, *vary((np.int32(0),), x), change), pool.pending.paths)
-    return pool.replace(tree=tree, pending=pool.pending._replace(paths=paths))
+    paths = pool.forest.tables.by_tree()["pending"][:, :capacity]
+    return pool.with_tree(tree, jnp.pad(paths, [(0, 0), (0, capacity - paths.shape[1])]))
 
 
 def resize(pool: Pool, capacity: int) -> Pool:
@@ -202,9 +260,9 @@ def resize(pool: Pool, capacity: int) -> Pool:
         ValueError: A tree needs more, or `capacity` is lowered under `jit`, where that is unknown.
     """
     capacity = count_option("capacity", capacity)
-    if capacity < pool.tree.capacity:
+    if capacity < pool.capacity:
         used = search_stats(pool).reserved_node_count.max()
-        needed = pool.tree.capacity if isinstance(used, jax.core.Tracer) else int(used)
+        needed = pool.capacity if isinstance(used, jax.core.Tracer) else int(used)
         if capacity < needed:
             raise ValueError(f"capacity {capacity} is below the {needed} nodes that a tree needs")
     return with_capacity(pool, capacity)
@@ -213,9 +271,9 @@ def resize(pool: Pool, capacity: int) -> Pool:
 @functools.partial(jax.jit, static_argnums=1)
 def with_slots(pool: Pool, count: int) -> Pool:
     """The pool with `count` free slots a tree. Pending leaves are cancelled."""
-    tree, _ = engine.cancel(pool.tree, pool.pending, pool.pending.taken)
-    pending, slots = _empty_slots(pool.model, tree, pool.keys, _slot_count(pool.num_trees, count))
-    return pool.replace(tree=tree, pending=pending, slots=slots)
+    pool, count = pool.apply(steps.cancel, pool.pending.taken), _slot_count(pool.num_trees, count)
+    pending, slots = _empty_slots(pool.model, pool.tree, pool.keys, count)
+    return pool.replace(pending=pending, slots=slots)
 
 
 def configure_search(
@@ -235,8 +293,7 @@ def configure_search(
             " back them up, or call abort_search"
         )
     if virtual_loss is not None:
-        rule = PuctRule.of(Batch((num_trees,)), 0, pool.rule.first_play, virtual_loss)
-        pool = pool.replace(rule=dataclasses.replace(rule, c_puct=pool.rule.c_puct))
+        pool = pool.replace(virtual_loss=_virtual_loss(Batch((num_trees,)), virtual_loss))
     if max_pending_leaves_per_tree is not None:
         slots = _slot_count(num_trees, max_pending_leaves_per_tree)
     if isinstance(waiting, jax.core.Tracer) or slots != pool.pending.parent.shape[1]:
@@ -247,6 +304,6 @@ def configure_search(
 @jax.jit
 def search_stats(pool: Pool) -> PoolStats:
     """Counts each tree's nodes and pending leaves."""
-    size = pool.tree.size
+    size = pool.forest.tables.size
     reserved = size + (pool.pending.parent >= 0).sum(-1, dtype=jnp.int32)
     return PoolStats(size, pool.pending_count, reserved, (pool.room <= 0) & ~pool.finished)

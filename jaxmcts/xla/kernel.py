@@ -1,32 +1,52 @@
 """Has XLA's CPU backend compile a loop of small operations to one native function.
 
-From jax 0.12 it does so unasked. Earlier versions do it only for tiny loops, and run the rest
-about eight times slower, unless the loop is in a call that is marked.
+Otherwise its runtime dispatches each operation, which is about eight times slower, and may hand it
+to another thread, which is thirty times slower. Two things stand in the way:
+
+- Before jax 0.12, XLA compiles a loop whole only if it is tiny or is in a marked call:
+  `as_one_kernel`.
+- From jax 0.12, with more than one thread, it gives up if two operations in the loop could run at
+  once and each touches 256 KiB. Reading or writing one element counts as touching the whole
+  table: `in_sequence`.
+
+`tests/test_cpu_programs.py` checks both.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jaxmcts.shapes import Array
+from jaxmcts.xla.jaxprs import Replay
+from jaxmcts.xla.transforms import varying_axes
 
 Carry = TypeVar("Carry")
 
 # A marked call must hold only what XLA's simple emitter supports: these primitives, on arrays
 # too small to be handed to a library or to other threads.
 LARGEST_ARRAY = 2048
-_PASS_TABLES = frozenset("dynamic_update_slice jit pvary reshape scan while".split())
+_PASS_TABLES = frozenset(
+    "dynamic_update_slice jit optimization_barrier pvary reshape scan while".split()
+)
 _COMPUTE = frozenset(
     """abs add and bitcast_convert_type broadcast_in_dim clamp concatenate convert_element_type div
     dynamic_slice eq exp floor gather ge gt iota le log lt max min mul ne neg not or
     population_count reduce
     reduce_and reduce_max reduce_min reduce_or reduce_sum rem rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign slice sqrt squeeze stop_gradient sub
+    shift_right_arithmetic shift_right_logical sign slice split sqrt squeeze stop_gradient sub
     transpose xor
     """.split()
 )
+
+# Well below XLA's 256 KiB, since it adds up all the arrays that one operation touches.
+_TABLE_BYTES = 2**13
+_READS, _WRITES = ("dynamic_slice", "gather"), ("dynamic_update_slice", "scatter")
 
 
 def _is_simple(jaxpr: Any) -> bool:
@@ -40,13 +60,20 @@ def _is_simple(jaxpr: Any) -> bool:
 
 
 def _is_one_entry(table: Any) -> bool:
-    return table.size <= 64 or table.shape[:2] == (1, 1)
+    return table.size <= 64 or len(table) == 1
+
+
+def _has_one_cpu_device() -> bool:
+    try:
+        return jax.device_count("cpu") == 1
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out, so this branch will not be compiled.
+        return False
 
 
 def as_one_kernel(function: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """`function(carry)`, in a marked call where that helps and is safe."""
     # With several devices, the partitioner might put a collective inside the call.
-    if jax.__version_info__ >= (0, 12) or jax.device_count("cpu") > 1:
+    if jax.__version_info__ >= (0, 12) or not _has_one_cpu_device():
         return function(carry)
     closed = jax.make_jaxpr(function)(carry)
     jaxpr, (tables, structure) = closed.jaxpr, jax.tree.flatten(carry)
@@ -67,3 +94,63 @@ def as_one_kernel(function: Callable[[Carry], Carry], carry: Carry) -> Carry:
     results = lax.optimization_barrier(set_xla_metadata(kernel(*inputs), **marks))
     changes = dict(zip(written, results[0]))
     return jax.tree.unflatten(structure, [changes.get(i, table) for i, table in enumerate(tables)])
+
+
+def _is_table(var: Any) -> bool:
+    return var.aval.size * var.aval.dtype.itemsize >= _TABLE_BYTES
+
+
+def _has_plain_numbers(var: Any) -> bool:
+    return var.aval.size > 0 and not jnp.issubdtype(var.aval.dtype, jax.dtypes.extended)
+
+
+def _index_operand(equation: Any) -> int | None:
+    """Which small integer operand steers an access to a table. None for other equations."""
+    name, operands = equation.primitive.name, equation.invars
+    if name not in (*_READS, *_WRITES, "while", "cond") or not any(map(_is_table, operands)):
+        return None
+    if name == "cond":  # The index of a choice of platform must stay a constant.
+        return None if equation.params.get("branches_platforms") else 0
+    if name != "while":
+        return 2 if name == "dynamic_update_slice" else 1
+    carried = range(
+        equation.params["cond_nconsts"] + equation.params["body_nconsts"], len(operands)
+    )
+    scalars = (i for i in carried if operands[i].aval.shape == ())
+    return next((i for i in scalars if operands[i].aval.dtype in (np.int32, np.bool_)), None)
+
+
+def _zero_from(array: Array) -> Array:
+    """0, in a form that XLA takes to depend on `array`, and that LLVM then folds away."""
+    first = lax.reshape(lax.slice(array, (0,) * array.ndim, (1,) * array.ndim), ())
+    number = lax.convert_element_type(first.real, np.int32)
+    return lax.bitwise_and(lax.add(number, number), np.int32(1))
+
+
+def in_sequence(function: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """`function(carry)`, where each access to a table seems to need the one before it.
+
+    What is read also passes a barrier. XLA would otherwise repeat the read inside each of its
+    users, and copy the whole table if one of those may run after a write.
+    """
+    replay = Replay(function, carry)
+    equations = replay.jaxpr.eqns
+    operands = [*replay.jaxpr.outvars, *(var for e in equations for var in e.invars)]
+    used = {var for var in operands if not isinstance(var, Literal)}
+    # Starting from the carry keeps XLA from moving a read out of its loop, and out of the sequence.
+    previous = next((x for x in jax.tree.leaves(carry) if x.ndim == 0), None)
+    for equation in equations:
+        inputs, place = replay.inputs(equation), _index_operand(equation)
+        if place is not None and previous is not None:
+            index = jnp.asarray(inputs[place])
+            if varying_axes(previous) <= varying_axes(index):  # Or its type in shard_map changes.
+                inputs[place] = index | _zero_from(previous).astype(index.dtype)
+        outputs = replay.run(equation, inputs)
+        if place is not None:
+            if equation.primitive.name in _READS:
+                replay.record(equation, outputs := lax.optimization_barrier(outputs))
+            live = (
+                x for x, v in zip(outputs, equation.outvars) if v in used and _has_plain_numbers(v)
+            )
+            previous = next(live, previous)
+    return replay.result()

@@ -1,19 +1,12 @@
-"""Runs one piece of per-item tree code in the way that suits the device.
+"""Loops over independent items, such as trees or queued nodes, in the form that suits the device.
 
-Tree code is written for a *lane*: an index, and values that lead with that index's shape.
+A loop's step is written once, for an index and values that lead with that index's shape.
 
-- On a CPU the index is a scalar and the items run one by one. XLA compiles such a loop of small
-  operations to a single native function, so no item waits for a deeper one.
-- Elsewhere the index is a vector and the items run in lockstep, by gathers and scatters.
-
-`on` says which lanes are at work. It is plain `True` where that is known while tracing.
-
-XLA repeats a read inside each of its users, and copies the whole table if one of them may run
-after a write. So within one loop body, read a table after writing it, or use what was read only
-for that write or in an inner loop.
+- On a CPU the index is a scalar, and the items run one by one in a single native function, so no
+  item waits for a deeper one.
+- On an accelerator the index is a vector, and the items run in lockstep.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,91 +15,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmcts.platforms import Platform, for_platform
 from jaxmcts.shapes import Array, Bool, Int
-from jaxmcts.xla.kernel import as_one_kernel
+from jaxmcts.xla.indexing import On, read, write
+from jaxmcts.xla.kernel import as_one_kernel, in_sequence
 from jaxmcts.xla.transforms import loop, vary
 
 Carry = TypeVar("Carry")
-Lane = TypeVar("Lane")
-On = Bool[Array, "*lane"] | bool
 
-ONE_BY_ONE_PLATFORM = "cpu"
-_BLOCK = 16
+_BLOCK = 16  # Items that a CPU computes together, where each has too few numbers for its vectors.
 
 
-def _scalar_start(table: Array, index: tuple[Any, ...]) -> list[Any]:
-    start = [np.int32(i) if isinstance(i, int) else i for i in index]
-    return start + [np.int32(0)] * (table.ndim - len(index))
+def cpu_loop(
+    condition: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry
+) -> Carry:
+    """A `while` loop that a CPU runs on one thread. `condition` must not read a table."""
+    return loop(condition, lambda carry: in_sequence(body, carry), carry)
 
 
-def _is_scalar(index: tuple[Any, ...]) -> bool:
-    return all(np.ndim(i) == 0 for i in index)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Flat:
-    """A table to `read`, with its tree and node axes merged outside the loop that reads it.
-
-    Merged inside, each index would be divided to undo the merge.
-    """
-
-    rows: Array
-    capacity: int = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, table: Array) -> "Flat":
-        """The table with one row for each node."""
-        return cls(table.reshape(-1, *table.shape[2:]), table.shape[1])
-
-
-def read(tables: Any, *index: Any) -> Any:
-    """`table[index]` of every leaf, for int32 indices that are in range and of one rank."""
-
-    def one(table: Array | Flat) -> Array:
-        if isinstance(table, Flat):
-            return read(table.rows, index[0] * table.capacity + index[1], *index[2:])
-        rest = table.shape[len(index) :]
-        if _is_scalar(index):
-            start, sizes = _scalar_start(table, index), (1,) * len(index) + rest
-            piece = lax.dynamic_slice(table, start, sizes, allow_negative_indices=False)
-            return lax.reshape(piece, rest)
-        if len(index) == 2:  # One index vector saves XLA from joining two.
-            return one(Flat.of(table))
-        return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    return jax.tree.map(one, tables, is_leaf=lambda x: isinstance(x, Flat))
-
-
-def keep(on: On, new: Any, old: Any) -> Any:
-    """`new` in the lanes that are on, and `old` in the others."""
-    if isinstance(on, bool):
-        return new if on else old
-
-    def one(a: Array, b: Array) -> Array:
-        return jnp.where(jnp.expand_dims(on, range(np.ndim(on), max(np.ndim(a), np.ndim(b)))), a, b)
-
-    return jax.tree.map(one, new, old)
-
-
-def write(tables: Any, index: tuple[Any, ...], values: Any, on: On = True) -> Any:
-    """Sets `table[index]` of every leaf in the lanes that are on, which must not collide."""
-
-    def one(table: Array, value: Any) -> Array:
-        value = jnp.asarray(value, table.dtype)
-        if _is_scalar(index):
-            value = value if on is True else lax.select(on, *vary((value, read(table, *index))))
-            piece, start = lax.expand_dims(value, range(len(index))), _scalar_start(table, index)
-            return lax.dynamic_update_slice(table, piece, start, allow_negative_indices=False)
-        at = (jnp.where(on, index[0], len(table)), *index[1:])
-        return table.at[at].set(value, mode="drop", wrap_negative_indices=False)
-
-    return jax.tree.map(one, tables, values)
-
-
-def add(table: Array, index: tuple[Any, ...], amount: Any, on: On = True) -> Array:
-    """Adds to `table[index]` in the lanes that are on, which must not collide."""
-    return write(table, index, read(table, *index) + amount, on)
+def repeat(count: int, body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """`body` applied `count` times. A GPU runs a loop of known length without asking the host."""
+    if count == 1:
+        return body(carry)
+    return lax.scan(lambda c, _: (vary(body(c), c), None), vary(carry), length=count)[0]
 
 
 def _count(
@@ -114,126 +45,107 @@ def _count(
 ) -> Carry:
     first = vary(jnp.asarray(start, jnp.int32), carry)
     body = lambda c: (c[0] + stride, step(c[1], c[0]))  # noqa: E731
-    return loop(lambda c: c[0] < stop, body, (first, carry))[1]
+    return cpu_loop(lambda c: c[0] < stop, body, (first, carry))[1]
 
 
-def _opaque(stop: Any) -> Any:
-    """A bound of 1, hidden. XLA would dissolve the loop, and spread its reads among their users."""
-    return lax.optimization_barrier(np.int32(1)) if isinstance(stop, int) and stop == 1 else stop
-
-
-def _by_platform(on_cpu: Callable[[Carry], Carry], elsewhere: Any, carry: Carry) -> Carry:
-    kernel = {ONE_BY_ONE_PLATFORM: lambda carry: as_one_kernel(on_cpu, carry)}
-    return lax.platform_dependent(carry, default=elsewhere, **kernel)
+def one_by_one(start: Any, stop: Any, step: Callable[[Carry, Array], Carry], carry: Carry) -> Carry:
+    """For a CPU, `carry = step(carry, index)` for each index from `start` up to `stop`."""
+    if isinstance(stop, int) and stop == 1:
+        # XLA would dissolve a loop of one step, and dispatch its operations one at a time.
+        stop = lax.optimization_barrier(np.int32(1))
+    return as_one_kernel(lambda c: _count(start, stop, step, c), vary(carry, (start, stop)))
 
 
 def for_each(
-    start: Any,
-    stop: Any,
-    step: Callable[[Carry, Int[Array, "*lane"], On], Carry],
+    start: Int[Array, ""] | int,
+    stop: Int[Array, ""],
+    step: Callable[[Carry, Int[Array, "*index"], On], Carry],
     carry: Carry,
     *,
-    width: int,
+    most: int,
 ) -> Carry:
-    """Runs `carry = step(carry, index, on)` for independent items from `start` up to `stop`.
+    """`carry = step(carry, index, on)` for up to `most` items, from `start` up to `stop`."""
 
-    Args:
-        start: The first index.
-        stop: One past the last.
-        step: The work for one lane.
-        carry: The tables that `step` writes.
-        width: How many items run together in lockstep.
+    def run(platform: Platform, carry: Carry) -> Carry:
+        if platform is Platform.CPU:
+            return one_by_one(start, stop, lambda c, index: step(c, index, True), carry)
+        index = start + lax.iota(np.int32, most)
+        return step(carry, jnp.maximum(jnp.minimum(index, stop - 1), 0), index < stop)
+
+    return for_platform(run, vary(carry, (start, stop)))
+
+
+def for_each_slot(
+    step: Callable[[Carry, Int[Array, "*index"], Any], tuple[Carry, Any]],
+    carry: Carry,
+    inputs: Any,
+    outputs: Any = (),
+) -> tuple[Carry, Any]:
+    """Runs `carry, output = step(carry, t, input)` for every tree, over its slots in order.
+
+    `inputs` and `outputs` have the leading axes `T S`. Only the types of `outputs` matter.
     """
-    end = _opaque(stop)
+    trees, slots = jax.tree.leaves(inputs)[0].shape[:2]
 
-    def one_by_one(carry: Carry) -> Carry:
-        return _count(start, end, lambda c, index: step(c, index, True), carry)
+    def slot_by_slot(carry: tuple[Carry, Any], item: Array) -> tuple[Carry, Any]:
+        at = lax.div(item, np.int32(slots)), lax.rem(item, np.int32(slots))
+        state, output = step(carry[0], at[0], read(inputs, *at))
+        return state, write(carry[1], at, output)
 
-    def block(carry: Carry, first: Array) -> Carry:
-        index = first + lax.iota(np.int32, width)
-        return step(carry, jnp.minimum(index, stop - 1), index < stop)
+    def all_trees(carry: Carry, inputs: Any) -> tuple[Carry, Any]:
+        return vary(step(carry, vary(lax.iota(np.int32, trees), carry), inputs), carry)
 
-    def lockstep(carry: Carry) -> Carry:
-        if isinstance(start, int) and isinstance(stop, int) and stop - start == width:
-            return step(carry, vary(start + lax.iota(np.int32, width), carry), True)
-        return _count(start, stop, block, carry, width)
+    def run(platform: Platform, carry: Carry, outputs: Any) -> tuple[Carry, Any]:
+        if platform is Platform.CPU:
+            return one_by_one(0, trees * slots, slot_by_slot, (carry, outputs))
+        if slots == 1:
+            carry, outputs = all_trees(carry, jax.tree.map(lambda x: x[:, 0], inputs))
+            return carry, jax.tree.map(lambda x: x[:, None], outputs)
+        by_slot = jax.tree.map(lambda x: x.swapaxes(0, 1), inputs)
+        carry, outputs = lax.scan(all_trees, carry, by_slot)
+        return carry, jax.tree.map(lambda x: x.swapaxes(0, 1), outputs)
 
-    return _by_platform(one_by_one, lockstep, vary(carry, (start, stop)))
+    return for_platform(run, *vary((carry, outputs), inputs))
 
 
 def in_blocks(
     count: Any,
-    compute: Callable[[Int[Array, "L"]], Any],
-    store: Callable[[Carry, Any, On], Carry],
+    compute: Callable[[Int[Array, "*index"]], Any],
+    store: Callable[[Carry, Any], Carry],
     carry: Carry,
     *,
     row_size: int,
-    typical: int,
+    most: int = _BLOCK,
 ) -> Carry:
-    """`for_each` for arithmetic that a CPU too does best for several items at once.
+    """For a CPU, `carry = store(carry, compute(item))` for each item from 0 up to `count`.
 
-    Args:
-        count: The items are 0 up to this.
-        compute: Gives a row for each of a vector of items, and must not read `carry`.
-        store: `(carry, row, on) -> carry`, for one lane.
-        carry: The tables that `store` writes.
-        row_size: The numbers in each item's arrays, which limits a CPU's block.
-        typical: About the most that `count` comes to, if it is traced.
+    `compute` must not read `carry`. Where its arrays have few numbers an item, `row_size`, it is
+    given several items at once, but no more than `most`.
     """
-    most, end = count if isinstance(count, int) else typical, _opaque(count)
+    width = min(count if isinstance(count, int) else most, _BLOCK)
+    if row_size > _BLOCK or width == 1:
+        return one_by_one(0, count, lambda c, item: store(c, compute(item)), carry)
 
-    def blocks(width: int, keep_rows: Callable[..., Carry], carry: Carry) -> Carry:
-        def block(carry: Carry, first: Array) -> Carry:
-            rows = compute(jnp.minimum(first + lax.iota(np.int32, width), count - 1))
-            return keep_rows(carry, rows, jnp.minimum(count - first, width))
+    def block(carry: Carry, first: Array) -> Carry:
+        rows = compute(jnp.minimum(first + lax.iota(np.int32, width), count - 1))
+        live = jnp.minimum(count - first, width)
+        return _count(0, live, lambda c, row: store(c, read(rows, row)), carry)
 
-        return _count(0, count, block, carry, width)
-
-    def row_by_row(carry: Carry, rows: Any, live: Array) -> Carry:
-        return _count(0, live, lambda c, row: store(c, read(rows, row), True), carry)
-
-    def on_cpu(carry: Carry) -> Carry:
-        if row_size > _BLOCK or most == 1:  # A long row fills the vector unit by itself.
-            return _count(0, end, lambda c, item: store(c, compute(item), True), carry)
-        return blocks(min(most, _BLOCK), row_by_row, carry)
-
-    def all_rows(carry: Carry, rows: Any, live: Array) -> Carry:
-        return store(carry, rows, lax.iota(np.int32, most) < live)
-
-    return _by_platform(on_cpu, lambda c: blocks(most, all_rows, c), vary(carry, count))
+    return as_one_kernel(lambda c: _count(0, count, block, c, width), vary(carry, count))
 
 
-def locate(names: Int[Array, "*lane"], capacity: int) -> tuple[Array, Array]:
-    """The tree and the node that `t * capacity + node` names."""
-    return lax.div(names, np.int32(capacity)), lax.rem(names, np.int32(capacity))
-
-
-def repeat(
-    going: Callable[[Lane], Bool[Array, "*lane"]],
-    step: Callable[[Carry, Lane, On], tuple[Carry, Lane]],
-    tables: Carry,
-    lane: Lane,
-) -> tuple[Carry, Lane]:
-    """Runs `tables, lane = step(tables, lane, on)` in each lane for as long as `going(lane)`."""
-
-    def body(carry: tuple[Carry, Lane]) -> tuple[Carry, Lane]:
-        on = going(carry[1])
-        tables, lane = step(*carry, on if on.ndim else True)
-        return tables, keep(on, lane, carry[1]) if on.ndim else lane
-
-    return loop(lambda carry: going(carry[1]).any(), body, (tables, lane))
-
-
-def when(on: On, step: Callable[[Carry, On], Carry], tables: Carry) -> Carry:
-    """Runs `tables = step(tables, on)`. A single lane that is off skips it."""
+def when(on: On, step: Callable[[Carry, On], Carry], carry: Carry) -> Carry:
+    """`carry = step(carry, on)`, which a CPU skips for an item that is not in use."""
     if np.ndim(on) or on is True:
-        return step(tables, on)
+        return step(carry, on)
     # Not `lax.cond`: its branches may copy the tables, and before jax 0.12 may abort a kernel.
-    return loop(lambda c: c[0], lambda c: (~c[0], step(c[1], True)), (jnp.asarray(on), tables))[1]
+    return cpu_loop(lambda c: c[0], lambda c: (~c[0], step(c[1], True)), (jnp.asarray(on), carry))[
+        1
+    ]
 
 
-def running_sum(values: Int[Array, "*lane K"]) -> Int[Array, "*lane K"]:
-    """The cumulative sum along the last axis."""
+def running_sum(values: Int[Array, "*index K"]) -> Int[Array, "*index K"]:
+    """The cumulative sum along the last axis. `cumsum` cannot be part of a CPU's kernel."""
     if values.ndim > 1:
         return lax.cumsum(values, values.ndim - 1)
 
@@ -244,21 +156,22 @@ def running_sum(values: Int[Array, "*lane K"]) -> Int[Array, "*lane K"]:
 
 
 def for_each_true(
-    mask: Bool[Array, "*lane K"],
-    step: Callable[[Carry, Any, Int[Array, "*sub"], On], Carry],
+    mask: Bool[Array, "*index K"],
+    step: Callable[[Carry, Any, Int[Array, "*index"], On], Carry],
     carry: Carry,
-    lane: Any,
+    values: Any,
 ) -> Carry:
-    """Runs `carry = step(carry, lane, k, on)` as a lane of its own for each true `mask[k]`.
+    """Runs `carry = step(carry, values, k, on)` as an item of its own for each true `mask[k]`.
 
-    Leaves of `lane` with a last axis of `K` arrive as their element `k`, and the rest unchanged.
+    Leaves of `values` with a last axis of `K` arrive as their element `k`, and the rest unchanged.
     """
     width = mask.shape[-1]
     if mask.ndim > 1:
         flat = lambda x: jnp.broadcast_to(x.reshape(len(x), -1), mask.shape).ravel()  # noqa: E731
         edge = flat(lax.broadcasted_iota(np.int32, mask.shape, 1))
-        return step(carry, jax.tree.map(flat, lane), edge, mask.ravel())
+        return step(carry, jax.tree.map(flat, values), edge, mask.ravel())
 
+    # A CPU packs the mask into 32-bit words, and visits each word's set bits from the lowest.
     def for_word(carry: Carry, word: Array) -> Carry:
         first = jnp.minimum(word * size, width - size)  # The last word may overlap the one before.
         flags = lax.dynamic_slice(mask, [first], [size], allow_negative_indices=False)
@@ -267,34 +180,29 @@ def for_each_true(
         def visit(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
             bits, carry = state
             k = word * size + lax.population_count(~bits & (bits - 1)).astype(jnp.int32)
-            picked = jax.tree.map(lambda x: read(x, k) if x.ndim else x, lane)
+            picked = jax.tree.map(lambda x: read(x, k) if x.ndim else x, values)
             return bits & (bits - 1), step(carry, picked, k, True)
 
         bits >>= (word * size - first).astype(jnp.uint32)
-        return loop(lambda state: state[0] > 0, visit, (bits, carry))[1]
+        return cpu_loop(lambda state: state[0] > 0, visit, (bits, carry))[1]
 
     size = min(width, 32)
     return _count(0, -(-width // size), for_word, vary(carry, mask))
 
 
-def claim(counts: Int[Array, "G"], group: Int[Array, "*lane"], on: On) -> tuple[Array, Array]:
-    """Gives each lane that is on the next free number of its group: `(counts, numbers)`."""
+def take_numbers(
+    counts: Int[Array, "G"], group: Int[Array, "*index"], on: On
+) -> tuple[Int[Array, "G"], Int[Array, "*index"]]:
+    """Gives each item in use the next number of its group, and returns the groups' new counts.
+
+    A group's items must stand together, and groups in ascending order.
+    """
     if group.ndim == 0:
-        counts = add(counts, (group,), 1, on)
-        return counts, read(counts, group) - 1
-    key = jnp.where(on, group, len(counts))
-    order = jnp.argsort(key, stable=True)
-    sizes = jnp.zeros_like(counts).at[key].add(1, mode="drop")
-    starts = running_sum(sizes[None])[0] - sizes
-    place = jnp.zeros_like(group).at[order].set(lax.iota(np.int32, len(group)))
-    return counts + sizes, place + read(counts - starts, group)
-
-
-def append(items: Any, length: Int[Array, ""], values: Any, on: On) -> tuple[Any, Int[Array, ""]]:
-    """Appends each lane's values, where it is on, to arrays that have a spare place at the end."""
-    shape = np.shape(jax.tree.leaves(values)[0])
-    count = jnp.broadcast_to(jnp.asarray(on, jnp.int32), shape)
-    if not shape:
-        return write(items, (length,), values), length + count
-    ends = length + lax.cumsum(count)
-    return write(items, (ends - 1,), values, on), ends[-1]
+        number = read(counts, group)
+        return write(counts, (group,), number + jnp.asarray(on, jnp.int32)), number
+    used = jnp.asarray(on, jnp.int32)
+    before = lax.cumsum(used) - used
+    differs = group[1:] != group[:-1]
+    is_first, is_last = (jnp.pad(differs, pad, constant_values=True) for pad in ((1, 0), (0, 1)))
+    number = read(counts, group) + before - lax.cummax(jnp.where(is_first, before, 0))
+    return write(counts, (group,), number + used, is_last), number

@@ -1,234 +1,212 @@
-"""Selection by stored choices, for new trees that take one leaf at a time.
+"""A CPU's schedule for new trees that take one leaf a call.
 
-A node's choice changes only when a simulation passes through it. So a descent just follows
-stored choices, and the nodes that it passed are scored afterwards, many at once, where scoring on
-the way down would wait for each node in turn.
+A node's choice changes only when a simulation passes through it. So a descent just follows stored
+choices, and the nodes that it passed are scored afterwards, many at once. Scoring on the way down
+would wait for each node's result before it could start on the next.
 
-Untried edges are tried in a fixed order. So with many actions, a node is scored on a short row of
-its children and its next untried edge, for as long as they fit.
+With many actions and an `OrderedRule`, a node is scored on a short list of its children and its
+next untried edge, for as long as they fit.
 """
 
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from jaxmcts.engine.pending import FREE, ROOT, Pending
-from jaxmcts.rule import Node, Rule, choose, for_selection, node_at, untried_order
-from jaxmcts.shapes import Array, Bool, Float, Int, UInt
-from jaxmcts.tree import NO_EDGE, TERMINAL, Tree, edges_to, has
-from jaxmcts.xla import loops as lanes
-from jaxmcts.xla.loops import Flat, On, add, append, read, write
-from jaxmcts.xla.reductions import reduce_together
+from jaxmcts.shapes import Array, Int
+from jaxmcts.tree import NO_EDGE
+from jaxmcts.truncation import truncate_actions
+from jaxmcts.xla.descent import Descent, enterable_child
+from jaxmcts.xla.encodings import Packed
+from jaxmcts.xla.indexing import On, append, read, write
+from jaxmcts.xla.loops import cpu_loop, in_blocks, when
+from jaxmcts.xla.schedule import Forest, ShortList
+from jaxmcts.xla.tables import Tables
 from jaxmcts.xla.transforms import vary
 
-_WIDE = 16  # From this many edges, short rows save a CPU more than their upkeep costs.
+_WIDE = 16  # From this many edges, short lists save more than their upkeep costs.
 _SHORT = 8
 _MOST_CHILDREN = _SHORT - 2  # Then come the next untried edge, and the sum of the others.
 
-Stale = tuple[Int[Array, "M"], Int[Array, ""]]
-"""Nodes to score again, as `t * N + node`, and their number."""
+
+class Stale(NamedTuple):
+    """The rows of nodes that must be scored again."""
+
+    rows: Int[Array, "M"]
+    count: Int[Array, ""]
+
+    def push(self, row: Array, on: On) -> "Stale":
+        """Adds a row if `on`."""
+        return Stale(*append(self.rows, self.count, row, on))
+
+    def emptied(self) -> "Stale":
+        """Without any."""
+        return self._replace(count=jnp.zeros_like(self.count))
 
 
-class ShortRows(NamedTuple):
-    """Each node's edges in the order of trying. The last column sums the priors left out."""
+class ShortLists(NamedTuple):
+    """Each node's edges in the order in which they were tried."""
 
-    edge: Int[Array, "T N W"]
-    child: Int[Array, "T N W"]
-    prior: Float[Array, "T N W"]
-    children: Int[Array, "T N"]
+    lists: ShortList
+    children: Int[Array, "M"]
     stale: Stale
+    last_leaves: Int[Array, "T 2"]
+    """Each tree's last leaf and its parent, whose next untried edges are yet to be found."""
+
+
+class Candidates(NamedTuple):
+    """The only edges that the roots will visit."""
+
+    edge: Int[Array, "T C"]
+    calls: Int[Array, ""]
 
 
 class Choices(NamedTuple):
-    """What each node chooses at its next visit, and what the last descents left to do."""
+    """The schedule's index."""
 
-    edge: Int[Array, "T N"]
-    child: Int[Array, "T N"]
-    """The node that `edge` leads to, or 0."""
+    choice: Packed
+    """The edge that each node takes at its next visit, and the child to enter, or 0."""
     stale: Stale
-    ends: Int[Array, "T 2"]
-    """The last leaf and its parent."""
-    short: ShortRows | None
-    shortlist: tuple[Int[Array, "T C"], Rule] | None
-    """The only edges that the roots can choose, and the rule for rows of those."""
+    short: ShortLists | None
+    candidates: Candidates | None
 
 
-def first_choices(tree: Tree, rule: Rule, chance: bool) -> Choices:
-    """For trees that hold only their roots. No choice is made yet."""
-    zeros, shape = jnp.zeros_like(tree.visits), (*tree.visits.shape, _SHORT)
-    stale = jnp.zeros(zeros.size + 1, jnp.int32), jnp.int32(0)
-    choices = Choices(zeros, zeros, stale, jnp.zeros((len(zeros), 2), jnp.int32), None, None)
-    if tree.prior.shape[-1] < _WIDE or jax.default_backend() != "cpu":
-        return choices
-    links, priors = jnp.zeros(shape, jnp.int32), jnp.full(shape, NO_EDGE, jnp.float32)
-    shortlist = None if chance else jax.eval_shape(rule.shortlist, tree)  # Or it cuts outcomes.
-    return choices._replace(
-        short=ShortRows(links - 1, links, priors, zeros, stale),
-        shortlist=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shortlist),
-    )
-
-
-def update_shortlist(choices: Choices, tree: Tree, rule: Rule, now: Bool[Array, ""]) -> Choices:
-    """Draws up the shortlist if `now` is set, as it must be once the roots are evaluated."""
-    if choices.shortlist is None:
-        return choices
-    kept = choices.shortlist
-    return choices._replace(
-        shortlist=jax.lax.cond(now, lambda: vary(rule.shortlist(tree), kept), lambda: kept)
-    )
+def _store_choice(choice: Packed, found: Any) -> Packed:
+    return write(choice, found[:1], found[1])
 
 
 @dataclasses.dataclass(frozen=True)
-class Chooser:
-    """Brings choices up to date with the trees."""
+class StoredChoices(Descent):
+    """A `Schedule` that backs up as `Descent` does."""
 
-    tree: Any
-    """The trees' `Flat` tables."""
-    rule: Rule
-    seeds: UInt[Array, "T"]
-    chance: bool
+    def start(self, tables: Tables) -> Forest:
+        """For trees that hold only their roots."""
+        rows, width = tables.prior.shape
+        zeros = jnp.zeros(rows, jnp.int32)
+        stale, short = Stale(jnp.zeros(rows + len(tables.size), jnp.int32), jnp.int32(0)), None
+        if width >= _WIDE and self.selector.is_ordered:
+            links = jnp.zeros((rows, _SHORT), jnp.int32)
+            lists = ShortList(links - 1, links, jnp.full(links.shape, NO_EDGE, jnp.float32))
+            short = ShortLists(lists, zeros, stale, jnp.zeros((len(tables.size), 2), jnp.int32))
+        trees, most, candidates = len(tables.size), self.selector.root_width, None
+        # Listing them is a native call, which would split the one kernel that a lone tree runs in.
+        if most is not None and width > 2 * most and trees > 1:
+            candidates = Candidates(jnp.zeros((trees, most), jnp.int32), jnp.int32(0))
+        return Forest(tables, Choices(Packed.of((zeros, zeros)), stale, short, candidates))
 
-    @classmethod
-    def of(cls, tree: Tree, *fields: Any) -> "Chooser":
-        """The chooser for these trees."""
-        return cls(Tree._make([None, *jax.tree.map(Flat.of, tree[1:-1]), None]), *fields)
+    def _list_candidates(self, tables: Tables, candidates: Candidates) -> Candidates:
+        def listed() -> Array:
+            order, most = self.selector.root_order(tables), candidates.edge.shape[1]
+            return vary(
+                truncate_actions(jnp.ones_like(order, bool), most, logits=order)[0], candidates
+            )
 
-    @property
-    def _width(self) -> int:
-        return self.tree.prior.rows.shape[-1]
+        # Roots have their priors from the start, or after the first call.
+        edge = lax.cond(candidates.calls < 2, listed, lambda: candidates.edge)
+        return Candidates(edge, candidates.calls + 1)
 
-    def _node(self, t: Array, index: Array, *row: Array, is_root: bool = False) -> Node:
-        """A node with all of its edges, or with a row of them: `edge, child, prior`."""
-        edges = edges_to(self.tree, t, *row[1:]) if row else None
-        node = node_at(self.tree, t, index, edges)._replace(is_root=is_root)
-        if row:
-            node = node._replace(shown=row[0], width=self._width)
-        return for_selection(node, self.tree, self.seeds, t, index, self.chance)
-
-    def _note_untried(self, choices: Choices) -> Choices:
-        """Finds the next untried edge of each new leaf, and of its parent if rows are short."""
+    def _extend_short_lists(self, tables: Tables, choices: Choices) -> Choices:
+        """Lists the next untried edge of each last leaf and its parent. A leaf will choose it."""
         short = choices.short
-        nodes = choices.ends if short else choices.ends[:, :1]
+        assert short is not None
 
         def compute(item: Array) -> Any:
-            t, index = lanes.locate(item, nodes.shape[1])[0], read(nodes.ravel(), item)
-            node = self._node(t, index)
-            order = untried_order(read(self.rule, t), node)
-            prior = node.edges.prior
-            top, mass = reduce_together(
-                ("max", order), ("sum", jnp.where(order > -jnp.inf, prior, 0))
-            )
-            edge, prior = reduce_together(
-                ("min", jnp.where(order == top, node.edge_ids, prior.shape[-1] - 1)),
-                ("max", jnp.where(order == top, prior, NO_EDGE)),
-            )
-            prior = jnp.where(top > -jnp.inf, prior, NO_EDGE)
-            rest = jnp.where(prior > 0, jnp.maximum(mass - prior, 0), 0)
-            return t, index, edge[..., 0], prior[..., 0], rest[..., 0]
+            t, node = item >> 1, read(short.last_leaves, item >> 1, item & 1)
+            return tables.row(t, node), *self.selector.next_untried(tables, t, node)
 
-        def store(tables: Any, row: Any, on: On) -> Any:
-            (t, index, edge, prior, rest), (chosen, rows) = row, tables
-            if short is not None:
-                at = (t, index, jnp.minimum(read(short.children, t, index), _MOST_CHILDREN))
-                edges, priors = write(rows, at, (edge, prior), on)
-                last = jnp.full_like(t, _SHORT - 1)
-                rows = edges, write(priors, (t, index, last), rest, on)
-            return write(chosen, (t, index), edge, on), rows
+        def store(carry: Any, found: Any) -> Any:
+            (choice, edges, priors), (row, edge, prior, rest) = carry, found
+            column = jnp.minimum(read(short.children, row), _MOST_CHILDREN)
+            edges, priors = write((edges, priors), (row, column), (edge, prior))
+            priors = write(priors, (row, _SHORT - 1), rest)
+            return write(choice, (row,), (edge, jnp.zeros_like(edge))), edges, priors
 
-        tables = choices.edge, short and (short.edge, short.prior)
-        edge, rows = self._in_blocks(nodes.size, compute, store, tables, self._width)
-        short = short and short._replace(edge=rows[0], prior=rows[1])
-        return choices._replace(edge=edge, short=short)
+        carry = choices.choice, short.lists.edge, short.lists.prior
+        count, width = short.last_leaves.size, tables.prior.shape[-1]
+        choice, edge, prior = in_blocks(count, compute, store, carry, row_size=width)
+        lists = short.lists._replace(edge=edge, prior=prior)
+        return choices._replace(choice=choice, short=short._replace(lists=lists))
 
-    def _in_blocks(self, count: Any, compute: Any, store: Any, tables: Any, width: int) -> Any:
-        typical = 8 * len(self.seeds)
-        return lanes.in_blocks(count, compute, store, tables, row_size=width, typical=typical)
+    def _choice(
+        self, tables: Tables, t: Array, node: Array, is_root: bool, edges: ShortList | None
+    ) -> Any:
+        edge = self.selector.choose(tables, t, node, is_root, edges)
+        return tables.row(t, node), (edge, enterable_child(tables, t, node, edge))
 
-    def _choice(self, rule: Rule, t: Array, index: Array, node: Node) -> Any:
-        edge, _ = choose(read(rule, t), node, node.edges.legal & (node.edge_ids >= 0))
-        return (t, index), (edge, read(self.tree.child, t, index, edge))
-
-    def _score_roots(self, tables: Any, shortlist: Any) -> Any:
-        shown, rule = shortlist or (None, self.rule)
-
+    def _score_roots(self, tables: Tables, choice: Packed, candidates: Candidates | None) -> Packed:
         def compute(t: Array) -> Any:
-            root, row = jnp.zeros_like(t), ()
-            if shortlist:
-                edge = read(shown, t)
-                at = t[..., None], root[..., None], edge
-                row = edge, *read((self.tree.child, self.tree.prior), *at)
-            return self._choice(rule, t, root, self._node(t, root, *row, is_root=True))
+            edges = None
+            if candidates is not None:
+                edge = read(candidates.edge, t)
+                row = jnp.broadcast_to(tables.row(t)[..., None], edge.shape)
+                edges = ShortList(edge, *read((tables.child, tables.prior), row, edge))
+            return self._choice(tables, t, jnp.zeros_like(t), True, edges)
 
-        width = self._width if shown is None else shown.shape[-1]
-        return self._in_blocks(len(self.seeds), compute, _store_choice, tables, width)
+        width = (tables.prior if candidates is None else candidates.edge).shape[-1]
+        return in_blocks(len(tables.size), compute, _store_choice, choice, row_size=width)
 
-    def _score(self, tables: Any, stale: Stale, short: ShortRows | None = None) -> Any:
-        rows = () if short is None else jax.tree.map(Flat.of, short[:3])
-
+    def _score(
+        self, tables: Tables, choice: Packed, stale: Stale, lists: ShortList | None = None
+    ) -> Packed:
         def compute(item: Array) -> Any:
-            t, index = lanes.locate(read(stale[0], item), self.tree.prior.capacity)
-            return self._choice(self.rule, t, index, self._node(t, index, *read(rows, t, index)))
+            row, capacity = read(stale.rows, item), np.int32(tables.capacity)
+            t, node = lax.div(row, capacity), lax.rem(row, capacity)
+            return self._choice(tables, t, node, False, read(lists, row))
 
-        width = _SHORT if short else self._width
-        return self._in_blocks(stale[1], compute, _store_choice, tables, width)
+        width = tables.prior.shape[-1] if lists is None else _SHORT
+        typical = 8 * len(tables.size)
+        return in_blocks(stale.count, compute, _store_choice, choice, row_size=width, most=typical)
 
-    def refresh(self, choices: Choices) -> Choices:
-        """The choices after the last descents' backup."""
-        choices = self._note_untried(choices)  # A parent's choice is then overwritten.
-        tables = self._score(self._score_roots(choices[:2], choices.shortlist), choices.stale)
-        if choices.short is not None:
-            tables = self._score(tables, choices.short.stale, choices.short)
-        return choices._replace(edge=tables[0], child=tables[1])
+    def prepare(self, forest: Forest) -> Forest:
+        """Renews the choices of the nodes that the last simulations passed."""
+        tables, choices = forest
+        if choices.short is not None:  # This comes first, since it sets the parents' choices too.
+            choices = self._extend_short_lists(tables, choices)
+        choice, stale, short, candidates = choices
+        candidates = candidates and self._list_candidates(tables, candidates)
+        choice = self._score(tables, self._score_roots(tables, choice, candidates), stale)
+        if short is not None:
+            choice = self._score(tables, choice, short.stale, short.lists)
+            short = short._replace(stale=short.stale.emptied())
+        return Forest(tables, Choices(choice, stale.emptied(), short, candidates))
 
+    def find_leaf(self, forest: Forest, t: Array, on: On) -> tuple[Forest, Array, Array]:
+        (tables, (choice, stale, short, candidates)), limit = forest, self.selector.max_depth
 
-def _store_choice(tables: Any, row: Any, on: On) -> Any:
-    return write(tables, row[0], row[1], on)
+        def going(walk: Any) -> Array:
+            below, depth = walk[:2]
+            return below > 0 if limit is None else (below > 0) & (depth < limit)
 
+        def step(walk: Any) -> Any:
+            node, depth, _, _, stale, stale_short = walk
+            row = tables.row(t, node)
+            (edge, below), fits = read(choice, row), False
+            if short is not None:  # The descent may end here, and add a child.
+                fits = read(short.children, row) + (below == 0).astype(jnp.int32) <= _MOST_CHILDREN
+                stale_short = stale_short.push(row, fits)
+            return below, depth + 1, node, edge, stale.push(row, jnp.logical_not(fits)), stale_short
 
-def follow(
-    tree: Tree, choices: Choices, wanted: Bool[Array, "T"], max_depth: int | None
-) -> tuple[Choices, Pending]:
-    """A leaf for each wanted tree, as `engine.select` would find it."""
-    edge, child, short = choices.edge, choices.child, choices.short
+        zero, (edge, below) = jnp.zeros_like(t), read(choice, tables.row(t))
+        start = jnp.where(on, below, 0), zero + 1, zero, edge, stale, short and short.stale
+        _, _, parent, edge, stale, stale_short = cpu_loop(going, step, start)
 
-    def descend(carry: Any, t: Array, _: On) -> Any:
-        lists, slots, ends, links = carry
-        zero, asked = jnp.zeros_like(t), read(wanted, t)
-        grown = asked & (read(tree.visits, t, zero) > 0)
+        row = tables.row(t, parent)
+        known = read(tables.child, row, edge).astype(jnp.int32)
+        is_new = on & (known == 0)
+        leaf = jnp.where(is_new, read(tables.size, t), 0)
+        if short is None:
+            choices = Choices(choice, stale.push(tables.row(t, leaf), is_new), None, candidates)
+            return Forest(tables, choices), parent, edge
 
-        def going(lane: Any) -> Array:
-            _, below, depth = lane
-            enter = (below > 0) & ~has(read(tree.flags, t, below), TERMINAL)
-            return enter if max_depth is None else enter & (depth < max_depth)
+        def list_child(carry: Any, _: On) -> Any:
+            count = read(carry[0], row)
+            at = row, jnp.minimum(count, _MOST_CHILDREN)
+            return write(carry[0], (row,), count + 1), write(carry[1], at, leaf)
 
-        def step(lists: Any, lane: Any, on: On) -> Any:
-            _, node, depth = lane
-            below, name = read(child, t, node), t * tree.capacity + node
-            owners = [True]
-            if short is not None:
-                children = read(links[0], t, node) + (below == 0).astype(jnp.int32)
-                owners = [children > _MOST_CHILDREN, children <= _MOST_CHILDREN]
-            lists = [append(x[0], x[1], name, on & own) for x, own in zip(lists, owners)]
-            return lists, (node, below, depth + 1)
-
-        def link(links: Any, on: On) -> Any:
-            children = add(links[0], (t, parent), 1, on)
-            column = jnp.clip(read(children, t, parent) - 1, 0, _MOST_CHILDREN)
-            return children, write(links[1], (t, parent, column), leaf, on)
-
-        start = zero, jnp.where(grown, read(child, t, zero), 0), zero + 1
-        lists, (parent, known, _) = lanes.repeat(going, step, lists, start)
-        new = grown & (known == 0)
-        leaf = jnp.where(new, read(tree.size, t), known)
-        slot = jnp.where(grown, parent, jnp.where(asked, ROOT, FREE)), read(edge, t, parent), known
-        ends = write(write(ends, (t, zero), leaf), (t, zero + 1), parent)
-        return lists, write(slots, (t, zero), slot), ends, links and lanes.when(new, link, links)
-
-    lists = [(x.stale[0], jnp.int32(0)) for x in (choices, short) if x is not None]
-    slots = (jnp.zeros_like(choices.ends[:, :1]),) * 3
-    start: Any = lists, slots, choices.ends, short and (short.children, short.child)
-    lists, slots, ends, links = lanes.for_each(0, len(wanted), descend, start, width=len(wanted))
-    short = short and short._replace(children=links[0], child=links[1], stale=lists[1])
-    return choices._replace(stale=lists[0], ends=ends, short=short), Pending._make([*slots, None])
+        children, links = when(is_new, list_child, (short.children, short.lists.child))
+        # A leaf at the depth limit is evaluated again, but no descent goes on from it.
+        last = write(short.last_leaves, (t,), jnp.stack([leaf, jnp.where(is_new, parent, 0)]))
+        short = ShortLists(short.lists._replace(child=links), children, stale_short, last)
+        return Forest(tables, Choices(choice, stale, short, candidates)), parent, edge

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmcts.shapes import Array, Bool
@@ -16,18 +15,19 @@ from jaxmcts.shapes import Array, Bool
 Carry = TypeVar("Carry")
 
 
+def varying_axes(array: Any) -> frozenset[str]:
+    """The `shard_map` axes over which an array's value differs."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
 def vary(tree: Carry, like: Any = ()) -> Carry:
     """Marks every leaf as varying over each `shard_map` axis that a leaf here or in `like` does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
-
-    def axes_of(x: Any) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    axes = frozenset().union(*map(axes_of, jax.tree.leaves((tree, like))))
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves((tree, like))))
 
     def cast(x: Array) -> Array:
-        missing = tuple(sorted(axes - axes_of(x)))
+        missing = tuple(sorted(axes - varying_axes(x)))
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
@@ -61,22 +61,15 @@ def _split(tree: Any, groups: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(groups, x.shape[0] // groups, *x.shape[1:]), tree)
 
 
-def _row_major(table: Array) -> Array:
-    """Pins the layout. Around an axis of 1 XLA picks another, and copies to it in every step."""
-    if table.ndim < 3 or 1 not in table.shape or jnp.issubdtype(table.dtype, jax.dtypes.prng_key):
-        return table
-    return with_layout_constraint(table, Layout(tuple(range(table.ndim))))
-
-
 def fold_vmap(
     function: Callable[..., Carry], batch: Any, *shared: "Captured", rows_in_order: bool = False
 ) -> Carry:
     """Calls `function(batch, *shared)`, so that `vmap` lengthens the batch instead of adding axes.
 
-    Every leaf of `batch` and of the result leads with the batch axis, and `function` closes over
-    no tracer. `rows_in_order` promises that `function` gives `shared` equally many rows of each
-    batch item, in order, so that each mapped closure can serve its own. Without that, mapped
-    closures leave no common batch, and the calls run in turn.
+    Every leaf of `batch` and of the result has equally many rows for each batch item, and
+    `function` closes over no tracer. `rows_in_order` promises that `function` gives `shared`
+    equally many rows of each batch item, in order, so that each mapped closure can serve its own.
+    Without that, mapped closures leave no common batch, and the calls run in turn.
     """
     folded = custom_vmap(function)
 
@@ -96,9 +89,7 @@ def fold_vmap(
             functions = arguments[1:]
             if rows_in_order:
                 functions = tuple(f.grouped(size, m) for f, m in zip(functions, mapped[1:]))
-            # A call without functions is one step of its caller's loop, as in the pool.
-            pin = _row_major if not shared and jax.default_backend() == "cpu" else lambda x: x
-            result = jax.tree.map(pin, _split(folded(jax.tree.map(pin, longer), *functions), size))
+            result = _split(folded(longer, *functions), size)
         return result, jax.tree.map(lambda _: True, result)
 
     return folded(batch, *shared)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,8 @@ from pooling import assert_same, compilations, random_toy
 import jaxmcts
 from jaxmcts import pool as pools
 from jaxmcts.games import ConnectFour, Pig
+from jaxmcts.platforms import Platform, tracing_for
 from jaxmcts.pool import Fault
-from jaxmcts.xla import loops as lanes
 
 KEY = functools.partial(jax.random.key, 0)
 
@@ -158,7 +157,7 @@ def test_shard_map_with_strict_modes_and_x64():
 
 def test_the_code_for_accelerators_agrees_and_lowers_for_tpu():
     game = dataclasses.replace(random_toy(num_outcomes=0).game)  # A new game is traced anew.
-    with mock.patch.object(lanes, "ONE_BY_ONE_PLATFORM", "tpu"):
+    with tracing_for(Platform.ACCELERATOR):
         assert_as_reference(jax.jit(functools.partial(toy_search, game=game))(*arguments()))
     limited = jax.jit(functools.partial(toy_search, max_leaves=5))
     assert jax.export.export(limited, platforms=["tpu"])(*arguments()).platforms == ("tpu",)

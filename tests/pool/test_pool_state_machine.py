@@ -127,10 +127,11 @@ class Machine:
         np.add.at(below, (t, tree.parent[t, node]), tree.visits[t, node])
         inner = (tree.visits > 0) & (tree.flags & 1 == 0)
         assert_array_equal(tree.visits[inner], below[inner] + 1)
-        pending = jax.device_get(self.pool._pool.pending)
-        if pending.paths is not None:  # Virtual loss lies on the paths of pending leaves alone.
-            assert_array_equal(abs(pending.paths[:, 0]), waiting)
-            assert not pending.paths[waiting == 0].any()
+        if self.slots > 1:  # Virtual loss lies on the paths of pending leaves alone.
+            paths = jax.device_get(self.pool._pool.forest.tables).by_tree()["pending"]
+            assert_array_equal(abs(paths[:, 0]), waiting * (tree.visits[:, 0] > 0))
+            assert not paths[waiting == 0].any()
+
 
 
 STEPS = ["select", "back_up", "whole_rounds", "select_and_cancel"] * 3

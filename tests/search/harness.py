@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmcts
-from jaxmcts.xla import loops as lanes
+from jaxmcts.platforms import Platform, tracing_for
 
 ROOTS, STATES, ACTIONS, BUDGET = 64, 512, 4, 64
 SEARCHES = {
@@ -35,9 +34,9 @@ _DEFAULTS = {
 }
 
 
-def in_lockstep(on=True):
-    """While it is active, a CPU traces the code that accelerators run."""
-    return mock.patch.object(lanes, "ONE_BY_ONE_PLATFORM", "tpu" if on else "cpu")
+def as_on_accelerator(on=True):
+    """While it is active, a CPU traces exactly the code that accelerators run."""
+    return tracing_for(Platform.ACCELERATOR if on else Platform.CPU)
 
 
 @contextlib.contextmanager
@@ -78,20 +77,20 @@ def with_roots(toy, roots):
 
 
 @functools.cache
-def _compiled(name, lockstep, static):
+def _compiled(name, accelerator, static):
     def call(toy, key, traced):
-        with in_lockstep(lockstep):
+        with as_on_accelerator(accelerator):
             return SEARCHES[name](toy.game, toy.evaluate, toy.roots, key, **dict(static), **traced)
 
     return jax.jit(call)
 
 
-def run(name, toy, key=None, *, lockstep=False, **options):
+def run(name, toy, key=None, *, accelerator=False, **options):
     """Searches a toy, and returns NumPy arrays. New tables or numbers compile nothing."""
     options = {"num_simulations": BUDGET} | _DEFAULTS[name.split("-")[0]] | options
     shape = np.shape(toy.roots)
     traced = {k: np.full(shape, options.pop(k), np.float32) for k in _TRACED if k in options}
-    call = _compiled(name, lockstep, tuple(sorted(options.items())))
+    call = _compiled(name, accelerator, tuple(sorted(options.items())))
     return jax.device_get(call(toy, keys(*shape) if key is None else key, traced))
 
 

@@ -12,10 +12,10 @@ import pytest
 from harness import (
     BUDGET,
     SEARCHES,
+    as_on_accelerator,
     assert_same,
     busiest_searches,
     every_search,
-    in_lockstep,
     keys,
     one_device,
     pick,
@@ -108,7 +108,7 @@ def sharded(name, mesh):
 def test_the_accelerator_code_gives_the_same_results(name):
     """It runs under shard_map, with 64 bits and strict promotion."""
     toy, expected = busy_toy(), busy_result(name)
-    with in_lockstep(), strict():
+    with as_on_accelerator(), strict():
         result = sharded(name, one_device())(toy, toy.roots, keys())
     assert_same(jax.device_get(result), expected, tree=True)
 
@@ -116,7 +116,7 @@ def test_the_accelerator_code_gives_the_same_results(name):
 @pytest.mark.parametrize("name", ["puct", "rmcts"])
 def test_the_accelerator_code_with_two_players_and_no_truncation(name):
     _, toy = random_toy()
-    assert_same(run(name, toy, lockstep=True), run(name, toy), tree=True)
+    assert_same(run(name, toy, accelerator=True), run(name, toy), tree=True)
 
 
 @busiest_searches

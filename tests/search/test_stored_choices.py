@@ -8,8 +8,8 @@ import pytest
 from harness import (
     BUDGET,
     SEARCHES,
+    as_on_accelerator,
     assert_same,
-    in_lockstep,
     keys,
     one_device,
     pack,
@@ -52,7 +52,7 @@ def scored_on_the_way_down(name, chance):
 
 
 @pytest.mark.parametrize(
-    ("name", "chance", "lockstep"),
+    ("name", "chance", "accelerator"),
     [
         ("puct", True, False),
         ("puct", True, True),
@@ -60,11 +60,11 @@ def scored_on_the_way_down(name, chance):
         ("gumbel", False, False),
     ],
 )
-def test_short_rows_grow_the_same_trees(name, chance, lockstep):
+def test_short_rows_grow_the_same_trees(name, chance, accelerator):
     """They run under shard_map, with 64 bits and strict promotion."""
     toy, expected = wide_toy(chance), scored_on_the_way_down(name, chance)
     specs = dict(mesh=one_device(), in_specs=(P(), P("x"), P("x")), out_specs=P("x"))
-    with in_lockstep(lockstep), strict():
+    with as_on_accelerator(accelerator), strict():
         call = jax.jit(jax.shard_map(functools.partial(search, name), **specs))
         program = call.lower(toy, toy.roots, keys()).compile()
         result = jax.device_get(program(toy, toy.roots, keys()))
@@ -73,7 +73,7 @@ def test_short_rows_grow_the_same_trees(name, chance, lockstep):
     same = (result.tree.action == expected.tree.action).all(-1)
     assert same.sum() >= len(same) - (name == "gumbel")  # Its sums round otherwise.
     assert_same(pick(result, same), pick(expected, same), tree=True)
-    if not lockstep and jax.default_backend() == "cpu":
+    if not accelerator and jax.default_backend() == "cpu":
         assert not whole_table_copies(program.as_text(), "64,150|960[01]")
 
 

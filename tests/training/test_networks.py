@@ -13,6 +13,7 @@ import jaxmcts
 from benchmarks.mistakes import mistake_rates, read_solved
 from jaxmcts.games import ConnectFour, Frontier, Othello, load_game
 from jaxmcts.models.game import GameModel
+from jaxmcts.platforms import Platform, tracing_for
 from jaxmcts.training import Agent, ResidualNetwork, load_evaluator, match, shipped_network, weights
 from jaxmcts.training.network import Architecture, as_evaluator
 
@@ -51,13 +52,12 @@ def test_gradients_match_finite_differences():
         check_grads(apply, (random_params(conv),), 1, ["rev"], 0.02, 0.02, eps=1e-3)
 
 
-def test_a_convolutions_gradient_is_the_same_on_every_device(monkeypatch):
+def test_a_convolutions_gradient_is_the_same_on_every_device():
     conv = dataclasses.replace(MLP, kind="conv", width=3, blocks=1, input_shape=(2, 3, 4))
     inputs, grads = np.random.default_rng(1).normal(size=(2, 2, 3, 4)), []
-    for backend in ("cpu", "gpu"):
-        monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
+    for platform in Platform:
         gradient = jax.jit(jax.grad(lambda params: conv(params, inputs)[0].var()))
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), tracing_for(platform):
             grads.append(gradient(random_params(conv)))
     chex.assert_trees_all_close(*grads, atol=1e-5)
 

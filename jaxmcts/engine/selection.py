@@ -1,0 +1,194 @@
+"""Selection at one node: what a rule is shown, and how its scores become a choice of edge."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcts.hashing import mix_bits
+from jaxmcts.noise import RootNoise, noisy_prior
+from jaxmcts.rule import Node
+from jaxmcts.shapes import Array, Bool, Float, Int, UInt
+from jaxmcts.tree import CHANCE, NO_EDGE, Edges, has
+from jaxmcts.xla.indexing import read, read_children
+from jaxmcts.xla.reductions import best, with_joint_reductions
+from jaxmcts.xla.schedule import ShortList
+from jaxmcts.xla.tables import Facts, Tables, Totals
+
+_STATIC = {"static": True}
+
+
+class _Stored(NamedTuple):
+    """What the tables hold about one node."""
+
+    index: Int[Array, ""]
+    totals: Totals
+    facts: Facts
+    edge: Int[Array, "K"] | None
+    child: Int[Array, "K"]
+    prior: Float[Array, "K"]
+    children: Totals
+
+
+def is_open(prior: Array, child: Array, pending: Array) -> Bool[Array, "... K"]:
+    """Which edges are legal and lead to a leaf that is not pending already."""
+    return (prior >= 0) & (child >= 0) & (pending >= 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Selector:
+    """A rule, and the engine's own part in selection. Every array leads with the tree axis.
+
+    Attributes:
+        rule: Each tree's `Rule`.
+        seeds: For the draws at chance nodes, and for `Node.uniforms`.
+        noise: Mixed into the root's prior.
+        virtual_loss: What a pending simulation costs. None where a tree has one leaf at a time.
+        chance: Whether the trees can hold chance nodes.
+        max_depth: The most edges between a root and a leaf.
+    """
+
+    rule: Any
+    seeds: UInt[Array, "T"]
+    noise: RootNoise | None = None
+    virtual_loss: Float[Array, "T"] | None = None
+    chance: bool = dataclasses.field(default=False, metadata=_STATIC)
+    max_depth: int | None = dataclasses.field(default=None, metadata=_STATIC)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the rule is an `OrderedRule`."""
+        return hasattr(self.rule, "untried_order")
+
+    @property
+    def root_width(self) -> int | None:
+        """The most edges that a new root will visit, for a `HalvingRule`. Chance has no limit."""
+        is_halving = hasattr(self.rule, "root_order") and not self.chance
+        return self.rule.most_considered if is_halving else None
+
+    @property
+    def has_root_rule(self) -> bool:
+        """Whether roots are scored by another formula than the other nodes."""
+        return hasattr(self.rule, "score_root")
+
+    def _view(self, stored: _Stored, is_root: Any, num_edges: int) -> Node:
+        """The node as its rule sees it. A pending simulation counts as a visit that lost."""
+        totals, children = stored.totals, stored.children
+        prior = noisy_prior(stored.prior, self.noise, is_root)
+        edges = Edges(stored.child, prior, children.visits, children.return_sum)
+        if self.virtual_loss is not None:
+            loss = self.virtual_loss * children.pending.astype(jnp.float32)
+            edges = edges._replace(
+                visits=edges.visits + children.pending, return_sum=edges.return_sum - loss
+            )
+        seed = mix_bits(self.seeds, stored.index)
+        node = Node.of(edges, totals.visits, totals.value_sum, stored.facts.estimate, is_root, seed)
+        if self.virtual_loss is not None:
+            node = dataclasses.replace(node, total_visits=totals.visits + abs(totals.pending))
+        if stored.edge is not None:
+            node = dataclasses.replace(
+                node, edge_index=stored.edge, num_edges=num_edges, is_short=True
+            )
+        return node
+
+    def _or_by_chance(self, scores: Array, node: Node, facts: Facts) -> Float[Array, "K"]:
+        """At a chance node, each outcome's visits stay within one of its proportion."""
+        if not self.chance:
+            return scores
+        by_chance = node.prior / (node.visits.astype(jnp.float32) + node.uniforms())
+        return jnp.where(has(facts.flags, CHANCE), by_chance, scores)
+
+    def _untried_order(self, node: Node, stored: _Stored) -> Float[Array, "K"]:
+        """The ranks of the untried edges, and -inf for the others."""
+        order = self._or_by_chance(self.rule.untried_order(node), node, stored.facts)
+        return jnp.where(node.legal & (stored.child == 0), order, -jnp.inf)
+
+    def _rule_scores(self, node: Node) -> Float[Array, "K"]:
+        if not self.has_root_rule or node.is_root is False:
+            return self.rule.score(node)
+        at_root = self.rule.score_root(node)
+        return (
+            at_root
+            if node.is_root is True
+            else jnp.where(node.is_root, at_root, self.rule.score(node))
+        )
+
+    def _scores(self, stored: _Stored, is_root: Any, num_edges: int) -> Float[Array, "K"]:
+        """Finite scores of the edges that may be chosen, and -inf for the others."""
+        node = self._view(stored, is_root, num_edges)
+        allowed = node.legal
+        if self.virtual_loss is not None:
+            allowed = is_open(stored.prior, stored.child, stored.children.pending)
+        if stored.edge is not None:
+            allowed &= stored.edge >= 0
+        elif self.is_ordered and not self.rule.scores_keep_order:
+            order = self._untried_order(node, stored)
+            allowed &= (stored.child > 0) | (order == order.max())
+        scores = self._or_by_chance(self._rule_scores(node), node, stored.facts)
+        lowest = jnp.finfo(jnp.float32).min  # An allowed edge wins even with -inf or NaN.
+        return jnp.where(allowed, jnp.where(scores > lowest, scores, lowest), -jnp.inf)
+
+    def _at_nodes(
+        self,
+        function: Callable[["Selector", _Stored], Any],
+        tables: Tables,
+        t: Array,
+        node: Array,
+        edges: ShortList | None = None,
+    ) -> Any:
+        """`function(selector, stored)` for each of these nodes, with its own tree's selector."""
+        row = tables.row(t, node)
+        edge, child, prior = edges or (None, *read((tables.child, tables.prior), row))
+        child = child.astype(jnp.int32)
+        children = read_children(tables.totals, tables.row(t), child)
+        stored = _Stored(
+            node, *read((tables.totals, tables.facts), row), edge, child, prior, children
+        )
+        for _ in range(node.ndim):
+            function = jax.vmap(function)
+        return with_joint_reductions(function)(read(self, t), stored)
+
+    def choose(
+        self,
+        tables: Tables,
+        t: Array,
+        node: Array,
+        is_root: bool | None = None,
+        edges: ShortList | None = None,
+    ) -> Int[Array, "..."]:
+        """The edge that the next simulation takes from each node. Ties go to the lowest."""
+
+        def scores_of(selector: Selector, stored: _Stored) -> Array:
+            at_root = stored.index == 0 if is_root is None else is_root
+            return selector._scores(stored, at_root, tables.prior.shape[-1])
+
+        scores = self._at_nodes(scores_of, tables, t, node, edges)
+        edge = best(scores, edges and edges.edge)
+        return edge if edges is None else jnp.maximum(edge, 0)
+
+    def next_untried(self, tables: Tables, t: Array, node: Array) -> tuple[Array, Array, Array]:
+        """Below the root, the next untried edge, its prior, and the summed prior of the others."""
+
+        def find(selector: Selector, stored: _Stored) -> tuple[Array, Array, Array]:
+            width = len(stored.prior)
+            node = selector._view(stored, False, width)
+            order = selector._untried_order(node, stored)
+            top, mass = order.max(), jnp.where(order > -jnp.inf, node.prior, 0).sum()
+            edge = jnp.where(order == top, node.edge_index, width - 1).min()
+            prior = jnp.where((order == top) & (top > -jnp.inf), node.prior, NO_EDGE).max()
+            return edge, prior, jnp.where(prior > 0, jnp.maximum(mass - prior, 0), 0)
+
+        return self._at_nodes(find, tables, t, node)
+
+    def root_order(self, tables: Tables) -> Float[Array, "T K"]:
+        """For a `HalvingRule`, the ranks of the roots' edges, with -inf for illegal ones."""
+
+        def rank(selector: Selector, stored: _Stored) -> Array:
+            root = selector._view(stored, True, len(stored.prior))
+            return jnp.where(root.legal, selector.rule.root_order(root), -jnp.inf)
+
+        t = jax.lax.iota(jnp.int32, len(tables.size))
+        return self._at_nodes(rank, tables, t, jnp.zeros_like(t))

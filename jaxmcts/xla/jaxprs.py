@@ -1,0 +1,48 @@
+"""Replays a traced function one equation at a time, for the rewrites that XLA needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+from jax.interpreters.partial_eval import dce_jaxpr
+
+
+class Replay:
+    """A function's equations without the unused ones, and the values known so far."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        # JAX caches traces by function, so a new one sees what the closure holds today.
+        closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)  # noqa: PLW0108
+        self.jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+        self._structure = jax.tree.structure(shapes)
+        self._values = dict(zip(self.jaxpr.constvars, closed.consts))
+        self._values.update(zip(self.jaxpr.invars, jax.tree.leaves(args)))
+
+    def _value(self, var: Any) -> Any:
+        return var.val if isinstance(var, Literal) else self._values[var]
+
+    def is_ready(self, equation: JaxprEqn) -> bool:
+        """Whether all of an equation's inputs are known."""
+        return all(isinstance(var, Literal) or var in self._values for var in equation.invars)
+
+    def inputs(self, equation: JaxprEqn) -> list[Any]:
+        """An equation's inputs."""
+        return [self._value(var) for var in equation.invars]
+
+    def record(self, equation: JaxprEqn, outputs: list[Any]) -> None:
+        """Takes these values as an equation's outputs."""
+        self._values.update(zip(equation.outvars, outputs))
+
+    def run(self, equation: JaxprEqn, inputs: list[Any] | None = None) -> list[Any]:
+        """Applies an equation to its own inputs or to others, and records its outputs."""
+        primitive, inputs = equation.primitive, self.inputs(equation) if inputs is None else inputs
+        with equation.ctx.manager:
+            outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+        outputs = outputs if primitive.multiple_results else [outputs]
+        self.record(equation, outputs)
+        return outputs
+
+    def result(self) -> Any:
+        """What the function returns, once every equation has its outputs."""
+        return self._structure.unflatten(map(self._value, self.jaxpr.outvars))

@@ -1,14 +1,14 @@
 """Runs the speed benchmarks on JAX's default device, one after another, and prints Markdown.
 
 Each is also a command of its own with more options, such as `python -m benchmarks.search --help`.
-`benchmarks.sweep` is left out for its length.
+`benchmarks.sweep` is left out for its length, and `benchmarks.gpu_program` needs the CUDA plugin.
 """
 
 import argparse
 import subprocess
 import sys
 
-TAKE_PAPER = ("search", "scaling", "overhead")
+TAKE_PAPER = ("search", "cliffs", "scaling", "overhead")
 BENCHMARKS = (*TAKE_PAPER, "chess", "truncation", "game_steps", "pool", "muzero", "command_line")
 
 

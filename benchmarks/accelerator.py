@@ -17,8 +17,9 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 _TESTS = (
     "tests/test_truncation.py tests/search/test_puct.py tests/search/test_gumbel.py"
-    " tests/search/test_rmcts.py tests/search/test_wide_actions.py"
-    " tests/pool/test_pool_agreement.py tests/muzero/test_against_mctx.py"
+    " tests/search/test_rmcts.py tests/search/test_schedules.py"
+    " tests/search/test_wide_actions.py tests/pool/test_pool_agreement.py"
+    " tests/muzero/test_against_mctx.py"
 )
 # The tests' workers share the device, and their tolerances are float32's.
 _FOR_TESTS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
@@ -33,17 +34,19 @@ class Step(NamedTuple):
     environment: dict[str, str] | None = None
 
 
-def steps(game: str, paper: Path | None, roots: list[int], simulations: int) -> list[Step]:
+def steps(game: str, paper: Path | None, sizes: list[str]) -> list[Step]:
     """What to run."""
-    setup = f"--games {game}" + (f" --paper {shlex.quote(str(paper.resolve()))}" if paper else "")
-    sizes = [f"{count}x{simulations}" for count in roots]
-    beside = f"--resnet --searches puct gumbel --sizes {' '.join(sizes)}"
+    resnets = f" --paper {shlex.quote(str(paper.resolve()))}" if paper else ""
+    beside = f"benchmarks.search --games {game} --searches puct gumbel --sizes {' '.join(sizes)}"
+    # This puts a loop's test on the GPU too. Only a whole process can ask for it.
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer=+WHILE"
     return [
         Step("Tests", f"pytest -q -n auto --tb=line {_TESTS}", 5, _FOR_TESTS),
-        Step("Beside mctx", f"benchmarks.search {setup} {beside}", 8),
+        Step("Beside mctx", beside, 4),
+        Step("Beside mctx, with loops in command buffers", beside, 4, {"XLA_FLAGS": flags.strip()}),
         Step(
             "Beside the network",
-            f"benchmarks.overhead {setup} --tables network --size {sizes[-1]}",
+            f"benchmarks.overhead --games {game}{resnets} --tables network --size {sizes[-1]}",
             4,
         ),
         Step("Truncation", "benchmarks.truncation", 2),
@@ -89,8 +92,7 @@ def main(arguments=None):
     parser.add_argument("--minutes", type=float, default=9.5)
     parser.add_argument("--game", default="connect-four")
     parser.add_argument("--paper", type=Path, help="a folder with the RMCTS paper's networks")
-    parser.add_argument("--roots", nargs="+", type=int, default=[64, 1024])
-    parser.add_argument("--simulations", type=int, default=256)
+    parser.add_argument("--sizes", nargs="+", default=["64x256", "1024x128"])
     parser.add_argument("--cpu", action="store_true", help="rehearse without an accelerator")
     args, start = parser.parse_args(arguments), time.monotonic()
     # In a process of its own, since JAX holds most of a device's memory until its process ends.
@@ -98,7 +100,7 @@ def main(arguments=None):
     device = subprocess.run(ask, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
     if device == "cpu" and not args.cpu:
         parser.error("JAX sees no GPU or TPU: install its plugin, such as jax[cuda12]")
-    plan = steps(args.game, args.paper, args.roots, args.simulations)
+    plan = steps(args.game, args.paper, args.sizes)
     passed = write_page(plan, args.out, device, 60 * args.minutes - (time.monotonic() - start))
     sys.exit(0 if passed else 1)
 

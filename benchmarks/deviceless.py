@@ -47,9 +47,15 @@ _H100 = {
     "cub_version": '"3.1.2"',
 }
 _NO_KERNEL = set(
-    "add-dependency after-all bitcast constant get-tuple-element opt-barrier parameter tuple".split()
+    """add-dependency after-all bitcast constant get-tuple-element opt-barrier parameter
+    tuple""".split()
 )
-_SKIPPED_FRAMES = (str(Path(jax.__file__).parent), platforms.__file__, contextlib.__file__, __file__)
+_SKIPPED_FRAMES = (
+    str(Path(jax.__file__).parent),
+    platforms.__file__,
+    contextlib.__file__,
+    __file__,
+)
 
 
 class Counts(NamedTuple):
@@ -62,7 +68,7 @@ class Counts(NamedTuple):
     largest_copy: int
     """The elements of the largest array that is copied inside a loop."""
     is_complete: bool
-    """False if JAX or XLA made a loop of its own, as `jax.random.gamma` does. It counts as empty."""
+    """False if JAX made a loop of its own, as `jax.random.gamma` does. That counts as empty."""
 
 
 class Instruction(NamedTuple):
@@ -83,21 +89,23 @@ def parse(text: str) -> dict[str, list[Instruction]]:
     line = re.compile(r"^\s*(?:ROOT )?%\S+ = (.*?) ([a-z][\w-]*)\((.*)$", re.M)
     return {
         "ENTRY" if entry else name: [Instruction(*parts) for parts in line.findall(body)]
-        for entry, name, body in re.findall(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S)
+        for entry, name, body in re.findall(
+            r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S
+        )
     }
 
 
 def _site() -> str:
     """Names a loop or branch by the Python calls that led to it, which every trace repeats."""
     frames, frame = [], inspect.currentframe()
-    while frame is not None and frame.f_code is not _traced.__code__:
+    while frame is not None and frame.f_code is not traced.__code__:
         if not frame.f_code.co_filename.startswith(_SKIPPED_FRAMES):
             frames.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return f"site_{zlib.crc32(repr(frames).encode())}"
 
 
-def _traced(function, tally: collections.Counter | None, *args):
+def traced(function, tally: collections.Counter | None, *args):
     """`function(*args)`, with each loop and branch named, and counted in `tally` as it runs."""
 
     def count(*key):
@@ -125,7 +133,7 @@ def run_on_cpu(function, *args) -> collections.Counter:
     """How often the accelerator's code enters each loop or branch, and how often a loop turns."""
     tally = collections.Counter()
     with platforms.tracing_for(platforms.Platform.ACCELERATOR):
-        jax.block_until_ready(jax.jit(lambda *a: _traced(function, tally, *a))(*args))
+        jax.block_until_ready(jax.jit(lambda *a: traced(function, tally, *a))(*args))
     jax.effects_barrier()
     return tally
 
@@ -138,7 +146,7 @@ def compile_for_gpu(function, *args, **compiler_options):
     topology = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1")
     place = jax.NamedSharding(jax.sharding.Mesh(np.array(topology.devices), ("x",)), jax.P())
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), args)
-    lowered = jax.jit(lambda *a: _traced(function, None, *a)).lower(*types)
+    lowered = jax.jit(lambda *a: traced(function, None, *a)).lower(*types)
     return lowered.compile(compiler_options or None)
 
 
@@ -169,13 +177,22 @@ def count(text: str, tally: collections.Counter, temporary_bytes: int = 0) -> Co
                 tests = turns + runs(instruction, "entries", times)
                 yield from [(0, tests), *walk(condition, tests, True), *walk(body, turns, True)]
             elif operation == "conditional":
-                entries, sides = runs(instruction, "entries", times), r"branch_computations|\w+_computation"
+                entries, sides = (
+                    runs(instruction, "entries", times),
+                    r"branch_computations|\w+_computation",
+                )
                 yield 0, entries
-                yield max(_total(walk(side, entries, in_loop)) for side in instruction.called(sides))
+                yield max(
+                    _total(walk(side, entries, in_loop)) for side in instruction.called(sides)
+                )
             elif operation == "call":
                 yield from walk(instruction.called("to_apply")[0], times, in_loop)
             elif operation not in _NO_KERNEL and not operation.endswith("-done"):
-                last = module[instruction.called("calls")[0]][-1] if operation == "fusion" else instruction
+                last = (
+                    module[instruction.called("calls")[0]][-1]
+                    if operation == "fusion"
+                    else instruction
+                )
                 if in_loop and last.operation.startswith("copy"):
                     sizes = re.search(r"\[(.*?)\]", last.shape)[1]
                     copies.append(math.prod(map(int, re.findall(r"\d+", sizes))))

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import mctx
 
 import jaxmcts
@@ -62,8 +61,8 @@ def _cases() -> list[Case]:
         Case("connect-four", "puct", 1024, 32, "learned model", 0, 50),
         Case("connect-four", "gumbel", 1024, 32, "learned model", 0, 50),
         Case("connect-four", "puct", 1024, 32, "continued tree", 0, _LAUNCHES),
-        Case("connect-four", "puct", 1024, 32, "4 leaves a call", 16, _LAUNCHES),
-        Case("connect-four", "puct", 1024, 32, "pool", 8 * 32, 80),
+        Case("connect-four", "puct", 1024, 32, "4 leaves a call", 16, 50),
+        Case("connect-four", "puct", 1024, 32, "pool", 8 * 32, 90),
         Case("othello", "puct", 1024, 32, "16 actions a node", 0, 60),
         Case("pig", "puct", 1024, 32, waits=8, launches=60),
     ]

@@ -39,9 +39,9 @@ class Job(NamedTuple):
     def _time(self, function, *args) -> float:
         return measure(function, *args, at_least=self.at_least).seconds
 
-    def _searcher(self, search):
-        search = getattr(jaxmcts, search)
-        return setups.searcher(search, self.setup, self.simulations, max_actions=self.max_actions)
+    def _searcher(self, search, **options):
+        options["max_actions"] = self.max_actions
+        return setups.searcher(getattr(jaxmcts, search), self.setup, self.simulations, **options)
 
     def alone(self) -> float:
         """The evaluator and the game's steps, with a row for each root and no search."""
@@ -72,6 +72,17 @@ class Job(NamedTuple):
 
     def batched(self, search) -> float:
         return self._time(self._searcher(search), *self._inputs())
+
+    def rounds(self, search) -> float:
+        return self._time(self._searcher(search, rounds=27), *self._inputs())
+
+    def leaves(self, search) -> float:
+        return self._time(self._searcher(search, leaves_per_call=4), *self._inputs())
+
+    def continued(self, search) -> float:
+        (roots, key), options = self._inputs(), dict(max_actions=self.max_actions)
+        tree = jaxmcts.new_tree(self.setup.game, roots, capacity=self.simulations, **options)
+        return self._time(self._searcher(search, capacity=self.simulations), tree, key)
 
     def vmap(self, search) -> float:
         roots, key = self._inputs()

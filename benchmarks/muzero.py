@@ -31,18 +31,19 @@ def searcher(library, policy, simulations):
     """`(params, embedding, key) -> (action, weights, value)`, with the policy's defaults."""
 
     def predict(params, embedding):
-        features = embedding[:, :FEATURES]
+        features = embedding[:, :FEATURES].astype(jnp.float32)
         value, reward = jnp.tanh(features @ params["heads"]).T
         return 2 * features @ params["policy"], value, 0.1 * reward
 
-    def recurrent_fn(params, _, action, embedding):
+    def recurrent_fn(params, _, action, stored):
+        embedding = stored.astype(jnp.float32)
         mixed = jnp.tile(embedding[:, :FEATURES] @ params["mix"], embedding.shape[1] // FEATURES)
         embedding = jnp.tanh(mixed + 0.5 * embedding + params["action"][action])
         logits, value, reward = predict(params, embedding)
         output = library.RecurrentFnOutput(
             reward=reward, discount=jnp.full_like(value, 0.99), prior_logits=logits, value=value
         )
-        return output, embedding
+        return output, embedding.astype(stored.dtype)
 
     def search(params, embedding, key):
         logits, value, _ = predict(params, embedding)

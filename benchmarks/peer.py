@@ -85,14 +85,41 @@ def game_as_model(game, evaluate, library=mctx) -> tuple[Callable, Callable]:
     return predict, recurrent_fn
 
 
-def policy_on_game(library, search, game, evaluate, num_simulations) -> Callable:
+def _textbook_puct(c_puct, params, key, root, recurrent_fn, num_simulations, invalid_actions):
+    """`jaxmcts.puct`'s rule, run by `mctx.search`. Illegal actions have the lowest logit."""
+
+    def select(_, tree, node, depth=0):
+        visits, logits = tree.children_visits[node], tree.children_prior_logits[node]
+        q_value = jnp.where(visits > 0, tree.qvalues(node), tree.node_values[node])
+        bonus = jnp.sqrt(tree.node_visits[node]) * jax.nn.softmax(logits) / (1 + visits)
+        legal = logits > jnp.finfo(logits.dtype).min
+        return jnp.argmax(jnp.where(legal, q_value + c_puct * bonus, -jnp.inf)).astype(jnp.int32)
+
+    tree = mctx.search(
+        *(params, key),
+        root=root,
+        recurrent_fn=recurrent_fn,
+        root_action_selection_fn=select,
+        interior_action_selection_fn=select,
+        num_simulations=num_simulations,
+        invalid_actions=invalid_actions,
+    )
+    shares = tree.summary().visit_probs
+    return mctx.PolicyOutput(action=shares.argmax(-1), action_weights=shares, search_tree=tree)
+
+
+def policy_on_game(library, search, game, evaluate, num_simulations, c_puct=1.5) -> Callable:
     """`(roots, key) -> (action, weights)` by mctx or `jaxmcts.muzero`.
 
+    `search` is a key of `POLICIES`, or for mctx "textbook", which takes `c_puct`.
     `num_simulations` counts the root's evaluation, as in our searches on games.
     """
     predict, recurrent_fn = game_as_model(game, evaluate, library)
-    options = {} if search == "gumbel" else {"dirichlet_fraction": 0.0}
-    policy = functools.partial(getattr(library, POLICIES[search]), **options)
+    if search == "textbook":
+        policy = functools.partial(_textbook_puct, c_puct)
+    else:
+        options = {} if search == "gumbel" else {"dirichlet_fraction": 0.0}
+        policy = functools.partial(getattr(library, POLICIES[search]), **options)
 
     def run(roots, key):
         leaves, logits, value = predict(roots, key)

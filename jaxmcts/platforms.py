@@ -7,9 +7,10 @@ a search that is exported from a CPU host is still the accelerator's search.
 import contextlib
 import contextvars
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 from jax import lax
 
 Result = TypeVar("Result")
@@ -25,19 +26,16 @@ class Platform(enum.Enum):
 
 
 _CHOSEN: contextvars.ContextVar[Platform | None] = contextvars.ContextVar("platform", default=None)
+# Unlike `_CHOSEN`, this is part of the key under which `jit` caches its traces.
+_FORCED = jax.make_user_context(None)
 
 
-@contextlib.contextmanager
-def tracing_for(platform: Platform | None) -> Iterator[None]:
+def tracing_for(platform: Platform | None) -> contextlib.AbstractContextManager[None]:
     """While it is open, only this platform's code is traced, whatever device will run it.
 
     That lets the tests run on a CPU exactly what a GPU gets. None restores the usual choice.
     """
-    token = _CHOSEN.set(platform)
-    try:
-        yield
-    finally:
-        _CHOSEN.reset(token)
+    return _FORCED(platform)
 
 
 def for_platform(function: Callable[..., Result], *args: Any) -> Result:
@@ -45,11 +43,18 @@ def for_platform(function: Callable[..., Result], *args: Any) -> Result:
 
     Calls inside `function` inherit its platform.
     """
-    if (chosen := _CHOSEN.get()) is not None:
+    if (chosen := _FORCED.value or _CHOSEN.get()) is not None:
         return function(chosen, *args)
 
     def branch(platform: Platform) -> Callable[..., Result]:
-        return tracing_for(platform)(lambda *args: function(platform, *args))
+        def trace(*args: Any) -> Result:
+            token = _CHOSEN.set(platform)
+            try:
+                return function(platform, *args)
+            finally:
+                _CHOSEN.reset(token)
+
+        return trace
 
     return lax.platform_dependent(
         *args, cpu=branch(Platform.CPU), default=branch(Platform.ACCELERATOR)

@@ -107,14 +107,18 @@ class Puct:
             if parent:
                 node.return_sum += value[parent.position.player]
 
+    def call(self, most=math.inf):
+        """Selects leaves for one evaluator call and backs them up. Returns how many."""
+        paths = []
+        while len(paths) < min(self.leaves_per_call, most) and self.root.is_open():
+            paths.append(self.select())
+        for path in paths:
+            self.back_up(path)
+        return len(paths)
+
     def run(self, num_simulations):
         while num_simulations:
-            paths = []
-            while len(paths) < min(self.leaves_per_call, num_simulations) and self.root.is_open():
-                paths.append(self.select())
-            for path in paths:
-                self.back_up(path)
-            num_simulations -= len(paths)
+            num_simulations -= self.call(num_simulations)
         return self
 
     def advance(self, action):

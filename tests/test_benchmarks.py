@@ -6,10 +6,12 @@ from pathlib import Path
 
 import jax
 import mctx
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from benchmarks import accelerator, peer, setups, sweep
+import jaxmcts
+from benchmarks import accelerator, deviceless, peer, setups, sweep
 
 
 def test_the_repaired_mctx_gives_the_results_of_stock_mctx():
@@ -19,6 +21,31 @@ def test_the_repaired_mctx_gives_the_results_of_stock_mctx():
     stock, repaired = peer.measure_variants(search, roots, key, at_least=0)
     assert stock.memory_bytes != repaired.memory_bytes  # They are two programs.
     assert_allclose(repaired.output[1], stock.output[1], atol=1e-5)
+
+
+def test_mctx_with_our_rule_gives_our_visits():
+    setup = setups.small("connect-four", None)
+    arguments = setups.openings(setup.game, 8), jax.random.key(0)
+    theirs = jax.jit(peer.policy_on_game(mctx, "textbook", *setup[:2], 12))(*arguments)
+    ours = jax.jit(setups.searcher(jaxmcts.puct, setup, 12, c_puct=1.5))(*arguments)
+    assert_allclose(ours[1], theirs[1], atol=1e-6)
+
+
+def test_the_gpu_counts_follow_loops_and_branches():
+    """The counting reads any backend's text, so the CPU's serves."""
+
+    def search(x):
+        def climb(_, x):
+            x = jax.lax.while_loop(lambda x: x[0] % 4 > 0, lambda x: x + 1, x + 1)
+            return jax.lax.cond(x[0] > 4, lambda: x * 1, lambda: x + x[::-1] * 0)
+
+        return jax.lax.fori_loop(0, 3, climb, x)
+
+    start = np.zeros(5, np.int32)
+    text = jax.jit(lambda x: deviceless.traced(search, None, x)).lower(start).compile().as_text()
+    counts = deviceless.count(text, deviceless.run_on_cpu(search, start))
+    assert counts.is_complete and counts.launches >= 3 * (3 + 4)  # The turns and the tests.
+    assert counts.waits == 3 * (4 + text.count(" conditional("))
 
 
 def test_the_sweep_reports_a_cell(capsys):

@@ -235,11 +235,9 @@ class BreadthFirst:
             )
 
         # The largest size that is over half full, and that a smaller one could not serve.
-        least = np.int32(
-            [max(size // 2, smaller) for size, smaller in itertools.pairwise(sizes)] + [0]
-        )
+        least = [max(size // 2, smaller) for size, smaller in itertools.pairwise(sizes)] + [0]
         waiting = jnp.where(may_be_partial | (queue.waiting >= sizes[0]), queue.waiting, 0)
-        choice = (waiting <= least).sum(dtype=jnp.int32)
+        choice = (waiting <= np.asarray(least, np.int32)).sum(dtype=jnp.int32)
         found = lax.switch(
             choice, [*(functools.partial(evaluate, size) for size in sizes), nothing]
         )

@@ -11,7 +11,7 @@ from jaxmcts.shapes import Array, Float, Int
 from jaxmcts.tree import PROVEN, Arrival, Tree, own_value
 from jaxmcts.xla.encodings import Bits, Packed, decoded
 from jaxmcts.xla.indexing import On, append
-from jaxmcts.xla.tables import merge_tree_axis, split_tree_axis
+from jaxmcts.xla.tables import merge_tree_axis, split_tree_axis, without_size
 
 
 class Queue(NamedTuple):
@@ -73,7 +73,7 @@ class Nodes(NamedTuple):
     @classmethod
     def of(cls, tree: Tree) -> "Nodes":
         """The nodes of trees that hold only their roots."""
-        rows = merge_tree_axis(tree._replace(size=None))
+        rows = merge_tree_axis(without_size(tree))
         values, flags = jnp.zeros_like(rows.reward), jnp.zeros_like(rows.flags)
         return cls(
             jax.tree.map(Bits.of, rows.state),
@@ -87,14 +87,16 @@ class Nodes(NamedTuple):
     def tree(self) -> Tree:
         """The trees in their public form, where values are sums, each for one player."""
         shape = len(self.size), len(self.visits) // len(self.size)
-        nodes = split_tree_axis(decoded(self._replace(size=None)), shape)
+        nodes = split_tree_axis(decoded(without_size(self)), shape)
         (parent, action), (estimate, faults) = nodes.origin, nodes.evaluation
         arrival, outcome, visits = nodes.arrival, nodes.outcome, nodes.visits.astype(jnp.float32)
         above = jnp.take_along_axis(arrival.player, jnp.maximum(parent, 0), 1, mode="clip")
         return Tree(
-            *arrival._replace(
-                state=nodes.state, flags=arrival.flags | faults | outcome.flags & PROVEN
-            ),
+            state=nodes.state,
+            reward=arrival.reward,
+            discount=arrival.discount,
+            player=arrival.player,
+            flags=arrival.flags | faults | outcome.flags & PROVEN,
             parent=parent,
             action=action,
             visits=nodes.visits,

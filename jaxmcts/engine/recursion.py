@@ -57,16 +57,17 @@ def recurse(
             for size in sizes_for(platform, len(keys))
         }
         work = BreadthFirst(
-            *(platform, step, evaluate, None if reads_key else position_key),
-            *(
-                sorted(sizes, reverse=True),
-                allocator,
-                noise,
-                chance,
-                keys,
-                seeds_of(keys),
-                capacity,
-            ),
+            platform=platform,
+            step=step,
+            evaluate=evaluate,
+            position_key=None if reads_key else position_key,
+            chunk_sizes=sorted(sizes, reverse=True),
+            allocator=allocator,
+            noise=noise,
+            chance=chance,
+            keys=keys,
+            seeds=seeds_of(keys),
+            capacity=capacity,
         ).run(tree)
         return work.nodes, work.policy, work.calls, work.rows
 

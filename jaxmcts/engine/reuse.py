@@ -14,6 +14,7 @@ from jaxmcts.models.game import GameModel
 from jaxmcts.shapes import Array, Bool, Int
 from jaxmcts.tree import CHANCE, TERMINAL, Tree, has, init_tree
 from jaxmcts.xla.indexing import read
+from jaxmcts.xla.tables import without_size
 
 
 def new_tree(game: Game, roots: Any, *, capacity: int, max_actions: int | None = None) -> Tree:
@@ -38,10 +39,6 @@ def can_play(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Bool[Arra
     return legal & ~has(flags, TERMINAL)
 
 
-def _node_tables(tree: Any) -> Any:
-    return tree._replace(size=None)
-
-
 def move_roots(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Tree:
     """Moves `T` roots on, each keeping the subtree below its action, if that can be played."""
     action = jnp.where(can_play(model, tree, action), action, -1)
@@ -63,7 +60,7 @@ def move_roots(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Tree:
         .at[t, jnp.where(kept, new_index, tree.capacity)]
         .set(nodes, mode="drop")
     )
-    moved = read(_node_tables(tree), t, old_index)
+    moved = read(without_size(tree), t, old_index)
     child = moved.child.astype(jnp.int32)
     moved = moved._replace(
         parent=jnp.where(nodes > 0, read(new_index, t, jnp.maximum(moved.parent, 0)), -1),
@@ -73,7 +70,7 @@ def move_roots(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Tree:
         ),
     )
     root = model.step(jax.tree.map(lambda x: x[:, 0], tree.state), action)
-    blank = _node_tables(init_tree(root, tree.capacity, model.width, model.compact))
+    blank = without_size(init_tree(root, tree.capacity, model.width, model.compact))
     return where_rows(nodes < size[:, None], moved, blank)._replace(size=jnp.maximum(size, 1))
 
 

@@ -23,7 +23,7 @@ _STATIC = {"static": True}
 class _Stored(NamedTuple):
     """What the tables hold about one node."""
 
-    index: Int[Array, ""]
+    node: Int[Array, ""]
     totals: Totals
     facts: Facts
     edge: Int[Array, "K"] | None
@@ -84,7 +84,7 @@ class Selector:
             edges = edges._replace(
                 visits=edges.visits + children.pending, return_sum=edges.return_sum - loss
             )
-        seed = mix_bits(self.seeds, stored.index)
+        seed = mix_bits(self.seeds, stored.node)
         node = Node.of(edges, totals.visits, totals.value_sum, stored.facts.estimate, is_root, seed)
         if self.virtual_loss is not None:
             node = dataclasses.replace(node, total_visits=totals.visits + abs(totals.pending))
@@ -141,12 +141,11 @@ class Selector:
     ) -> Any:
         """`function(selector, stored)` for each of these nodes, with its own tree's selector."""
         row = tables.row(t, node)
-        edge, child, prior = edges or (None, *read((tables.child, tables.prior), row))
-        child = child.astype(jnp.int32)
+        child, prior = read((tables.child, tables.prior), row) if edges is None else edges[1:]
+        child, edge = child.astype(jnp.int32), None if edges is None else edges.edge
         children = read_children(tables.totals, tables.row(t), child)
-        stored = _Stored(
-            node, *read((tables.totals, tables.facts), row), edge, child, prior, children
-        )
+        totals, facts = read((tables.totals, tables.facts), row)
+        stored = _Stored(node, totals, facts, edge, child, prior, children)
         for _ in range(node.ndim):
             function = jax.vmap(function)
         return with_joint_reductions(function)(read(self, t), stored)
@@ -162,7 +161,7 @@ class Selector:
         """The edge that the next simulation takes from each node. Ties go to the lowest."""
 
         def scores_of(selector: Selector, stored: _Stored) -> Array:
-            at_root = stored.index == 0 if is_root is None else is_root
+            at_root = stored.node == 0 if is_root is None else is_root
             return selector._scores(stored, at_root, tables.prior.shape[-1])
 
         scores = self._at_nodes(scores_of, tables, t, node, edges)

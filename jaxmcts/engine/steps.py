@@ -93,7 +93,9 @@ def select(
             last = jnp.where(on, jnp.where(known > 0, known, parent), -1)
             forest = forest._replace(tables=tables.replace(child=child))
             forest = schedule.update_path(forest, t, last, AddVirtualLoss(), known == 0)
-        otherwise = where_rows(wanted & ~evaluated, Pending(*np.int32([ROOT, 0, 0])), held)
+        otherwise = where_rows(
+            wanted & ~evaluated, Pending._make(np.array([ROOT, 0, 0], np.int32)), held
+        )
         return forest, where_rows(on, Pending(parent, edge, known), otherwise)
 
     slots = wanted, jnp.broadcast_to(evaluated[:, None], wanted.shape), pending

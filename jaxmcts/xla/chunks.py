@@ -11,6 +11,7 @@ from jaxmcts.xla.transforms import loop
 Carry = TypeVar("Carry")
 
 _BLOCKS_A_TEST = 3
+_SPLITS = 4096  # In a block on an accelerator, for each 1,024 trees.
 
 
 def _power_of_two(number: float) -> int:
@@ -35,7 +36,7 @@ def split_block_size(platform: Platform, trees: int, budget: int, rounds: int) -
     if platform is Platform.CPU:
         return trees * budget
     level = trees * math.ceil(budget / rounds)
-    return min(_power_of_two(level), max(4096, _power_of_two(4 * trees)))
+    return min(_power_of_two(level), _SPLITS * _power_of_two(trees / 1024))
 
 
 def drain(

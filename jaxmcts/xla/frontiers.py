@@ -4,8 +4,8 @@ A GPU waits for the host at every test of a loop whose length depends on data, s
 level by level costs more than the network. Here each node stores two things instead:
 
 - Its *ancestors*, so that one gather gives a whole path.
-- Its *frontier*: the node and the edge at which a descent from it would end. The next leaf is the
-  root's frontier.
+- Its *frontier*: the node at which a descent from it would end. The next leaf is at the edge that
+  the root's frontier chooses.
 
 All nodes of a path are updated and scored again at once. Each then either chooses its child on the
 path, and has that child's frontier, or leaves the path. It leaves for an untried edge, or for a
@@ -25,11 +25,11 @@ from jax import lax
 
 from jaxmcts.arrays import where_rows
 from jaxmcts.shapes import Array, Bool, Int
-from jaxmcts.xla.descent import enterable_child
+from jaxmcts.tree import TERMINAL, has
 from jaxmcts.xla.encodings import decoded
 from jaxmcts.xla.indexing import On, read, write
 from jaxmcts.xla.schedule import Forest, PathUpdate, Selector
-from jaxmcts.xla.tables import Tables
+from jaxmcts.xla.tables import Tables, split_tree_axis
 from jaxmcts.xla.transforms import loop, vary
 
 
@@ -41,7 +41,11 @@ class Routes(NamedTuple):
 
     Places beyond the root hold 0. A root's length of 0 marks its tree's routes as out of date.
     """
-    frontier: Int[Array, "M 2"]
+    choice: Int[Array, "M 2"]
+    """The node's frontier, and the edge that it chooses itself.
+
+    Below the root, a frontier of 0 says that no descent enters: the node is terminal, or too deep.
+    """
 
     @classmethod
     def blank(cls, tables: Tables, window: int) -> "Routes":
@@ -89,21 +93,26 @@ class Frontiers:
     deep: bool
 
     def _choose(
-        self, tables: Tables, t: Array, node: Array, depth: Array
-    ) -> tuple[Int[Array, "... 2"], Int[Array, "..."]]:
-        """Each node with the edge that it chooses, and the child to enter there, or 0."""
+        self, tables: Tables, t: Array, node: Array, flags: Array, depth: Array
+    ) -> tuple[Array, Array, Array]:
+        """Each node's edge, the child there or 0, and its frontier unless that child is entered."""
         edge = self.selector.choose(tables, t, node)
-        below = enterable_child(tables, t, node, edge)
+        child = jnp.maximum(read(tables.child, tables.row(t, node), edge).astype(jnp.int32), 0)
+        is_entered = ~has(flags, TERMINAL)
         if self.selector.max_depth is not None:
-            below = jnp.where(depth + 1 < self.selector.max_depth, below, 0)
-        return jnp.stack([node, edge], -1), below
+            is_entered &= depth < self.selector.max_depth
+        return edge, jnp.where(is_entered, child, 0), jnp.where(is_entered, node, 0)
 
     def rebuild(self, forest: Forest, nodes: int) -> Forest:
         """Computes the routes of each tree's first `nodes` nodes, by pointer doubling."""
         tables, routes = forest
         shape = len(tables.size), nodes
         t, node = (lax.broadcasted_iota(np.int32, shape, axis) for axis in (0, 1))
-        parent = decoded(tables.facts).parent.reshape(-1, tables.capacity)[:, :nodes]
+        facts = jax.tree.map(
+            lambda x: x[:, :nodes],
+            split_tree_axis(decoded(tables.facts), (shape[0], tables.capacity)),
+        )
+        parent = facts.parent
 
         def at(table: Array, nodes: Array) -> Array:
             return read(table, t, nodes)
@@ -121,19 +130,22 @@ class Frontiers:
         path = jnp.pad(path, [(0, 0), (0, 0), (0, routes.window - path.shape[-1])])
         path = jnp.concatenate([(depth[..., None] + 1).astype(path.dtype), path], -1)
 
-        choice, below = self._choose(tables, t, node, depth)
-        end = jnp.where(below > 0, below, node)
+        edge, child, own = self._choose(tables, t, node, facts.flags, depth)
+        frontier = jnp.where((child > 0) & (at(own, child) > 0), child, own)
         for _ in range((nodes - 1).bit_length()):
-            end = at(end, end)
-        routes = write(routes, (tables.row(t, node),), Routes(path, at(choice, end)))
+            frontier = jnp.where(frontier > 0, at(frontier, frontier), 0)
+        routes = write(
+            routes, (tables.row(t, node),), Routes(path, jnp.stack([frontier, edge], -1))
+        )
         return Forest(tables, routes)
 
     def prepare(self, forest: Forest) -> Forest:
         return forest
 
     def find_leaf(self, forest: Forest, t: Array, on: On) -> tuple[Forest, Array, Array]:
-        frontier = read(forest.index.frontier, forest.tables.row(t)).astype(jnp.int32)
-        return forest, frontier[:, 0], frontier[:, 1]
+        tables, routes = forest
+        node = read(routes.choice, tables.row(t))[:, 0].astype(jnp.int32)
+        return forest, node, read(routes.choice, tables.row(t, node))[:, 1].astype(jnp.int32)
 
     def add_nodes(self, forest: Forest, t: Array, node: Array, parent: Array, on: On) -> Forest:
         tables, routes = forest
@@ -156,19 +168,26 @@ class Frontiers:
 
         totals, facts = read((tables.totals, tables.facts), row)
         levels = totals, facts, update.siblings(tables, t, node, on_path)
-        messages = _pass_along(lambda m, x: update.step(*x, m)[1], message, levels, node.shape)
+        messages = _pass_along(
+            lambda m, x: update.step(x[0], x[1], x[2], m)[1], message, levels, node.shape
+        )
         totals, messages = update.step(*levels, messages)
         tables = tables.replace(totals=write(tables.totals, (row,), totals, on))
 
-        choice, below = self._choose(tables, t, node, depth)
-        stored = read(routes.frontier, tables.row(t, below)).astype(jnp.int32)
-        own = where_rows(below > 0, stored, choice)
+        edge, child, own = self._choose(tables, t, node, facts.flags, depth)
+        stored = read(routes.choice, tables.row(t, child))[..., 0].astype(jnp.int32)
         # The first node's child has its frontier in the table already, like one off the path.
-        place = lax.broadcasted_iota(np.int32, (*node.shape, routes.window), 2)
-        leaves_path = ((below == 0) | (below != on_path))[:, None] & (place <= place.swapaxes(1, 2))
-        source = jnp.where(leaves_path, place, 0).max(-1)
-        frontier = jnp.take_along_axis(own, source[..., None], 1, mode="promise_in_bounds")
-        routes = routes._replace(frontier=write(routes.frontier, (row,), frontier, on))
+        stays = (child > 0) & (child == on_path) & (node != first[:, None])
+        own = jnp.where((child > 0) & ~stays & (stored > 0), stored, own)
+
+        def inherit(below: Array, own: Array) -> Array:  # The complement marks a node that stays.
+            return jnp.where(own >= 0, own, jnp.where(below > 0, below, ~own))
+
+        own = jnp.where(stays, ~own, own)
+        frontier = inherit(_pass_along(inherit, jnp.zeros_like(first), own, node.shape), own)
+        routes = routes._replace(
+            choice=write(routes.choice, (row,), jnp.stack([frontier, edge], -1), on)
+        )
 
         following = jnp.where(on[:, -1], facts.parent[:, -1], -1)
         message = jax.tree.map(lambda x: x[:, -1], messages)

@@ -15,7 +15,7 @@ class Replay:
         # JAX caches traces by function, so a new one sees what the closure holds today.
         closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)  # noqa: PLW0108
         self.jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
-        self._structure = jax.tree.structure(shapes)
+        self._structure: Any = jax.tree.structure(shapes)
         self._values = dict(zip(self.jaxpr.constvars, closed.consts))
         self._values.update(zip(self.jaxpr.invars, jax.tree.leaves(args)))
 

@@ -127,7 +127,7 @@ def _zero_from(array: Array) -> Array:
     return lax.bitwise_and(lax.add(number, number), np.int32(1))
 
 
-def in_sequence(function: Callable[[Carry], Carry], carry: Carry) -> Carry:
+def in_sequence(function: Callable[[Carry], Any], carry: Carry) -> Any:
     """`function(carry)`, where each access to a table seems to need the one before it.
 
     What is read also passes a barrier. XLA would otherwise repeat the read inside each of its

@@ -89,7 +89,7 @@ def _rewritten_loop(equation: Any, inputs: list[Any]) -> list[Array]:
 
 def _with_joint_reductions(function: Callable[..., Result], *args: Any) -> Result:
     replay = Replay(function, *args)
-    waiting = list(replay.jaxpr.eqns)
+    waiting: list[Any] = list(replay.jaxpr.eqns)
     while waiting:  # Runs all that needs no further reduction, and then the reductions together.
         later, by_shape = [], collections.defaultdict(list)
         for equation in waiting:

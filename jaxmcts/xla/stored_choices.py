@@ -35,15 +35,15 @@ class Stale(NamedTuple):
     """The rows of nodes that must be scored again."""
 
     rows: Int[Array, "M"]
-    count: Int[Array, ""]
+    length: Int[Array, ""]
 
     def push(self, row: Array, on: On) -> "Stale":
         """Adds a row if `on`."""
-        return Stale(*append(self.rows, self.count, row, on))
+        return Stale(*append(self.rows, self.length, row, on))
 
     def emptied(self) -> "Stale":
         """Without any."""
-        return self._replace(count=jnp.zeros_like(self.count))
+        return self._replace(length=jnp.zeros_like(self.length))
 
 
 class ShortLists(NamedTuple):
@@ -157,7 +157,7 @@ class StoredChoices(Descent):
 
         width = tables.prior.shape[-1] if lists is None else _SHORT
         typical = 8 * len(tables.size)
-        return in_blocks(stale.count, compute, _store_choice, choice, row_size=width, most=typical)
+        return in_blocks(stale.length, compute, _store_choice, choice, row_size=width, most=typical)
 
     def prepare(self, forest: Forest) -> Forest:
         """Renews the choices of the nodes that the last simulations passed."""

@@ -39,6 +39,11 @@ class Totals(NamedTuple):
     """
 
 
+def without_size(trees: Any) -> Any:
+    """A named tuple without its `size`, the one field that has no entry for each node."""
+    return trees._replace(size=None)
+
+
 def merge_tree_axis(fields: Any) -> Any:
     """Arrays `[T N ...]` as `[T*N ...]`."""
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), fields)
@@ -73,7 +78,9 @@ class Tables:
             jax.tree.map(Bits.of, fields["state"]),
             Packed.of(Facts._make(fields[name] for name in Facts._fields)),
             Packed.of(Totals._make(fields[name] for name in Totals._fields)),
-            *(fields[name] for name in ("prior", "child", "action_id")),
+            prior=fields["prior"],
+            child=fields["child"],
+            action_id=fields["action_id"],
             size=tree.size,
             capacity=tree.capacity,
         )

@@ -133,7 +133,6 @@ class Machine:
             assert not paths[waiting == 0].any()
 
 
-
 STEPS = ["select", "back_up", "whole_rounds", "select_and_cancel"] * 3
 STEPS += ["cancel", "use_a_stale_id", "abort", "advance", "configure", "configure"]
 

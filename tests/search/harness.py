@@ -36,7 +36,7 @@ _DEFAULTS = {
 
 def as_on_accelerator(on=True):
     """While it is active, a CPU traces exactly the code that accelerators run."""
-    return tracing_for(Platform.ACCELERATOR if on else Platform.CPU)
+    return tracing_for(Platform.ACCELERATOR if on else None)
 
 
 @contextlib.contextmanager

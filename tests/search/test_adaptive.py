@@ -60,7 +60,8 @@ def test_the_program_does_not_grow_with_the_rounds():
         def search(roots):
             return jaxmcts.rmcts(game, evaluate, roots, keys(), num_simulations=512, rounds=rounds)
 
-        return len(jax.jit(search).lower(roots).as_text().splitlines())
+        text = jax.jit(search).lower(roots).as_text()
+        return len(text.splitlines()) - text.count("stablehlo.constant")  # Equal ones are merged.
 
     assert lines(2) == lines(64)
 

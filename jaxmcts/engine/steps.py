@@ -16,7 +16,8 @@ from jaxmcts.engine.backup import AddVirtualLoss, BackUp, RemoveVirtualLoss
 from jaxmcts.shapes import Array, Bool, Int, Key
 from jaxmcts.tree import Arrival, Evaluation, own_value
 from jaxmcts.xla.indexing import read, write
-from jaxmcts.xla.loops import for_each_slot
+from jaxmcts.xla.kernel import fits_in_kernel
+from jaxmcts.xla.loops import for_each_row, for_each_slot
 from jaxmcts.xla.schedule import Forest, PathUpdate, Schedule
 from jaxmcts.xla.tables import Facts, Tables
 
@@ -103,20 +104,16 @@ def select(
     return forest, lax.optimization_barrier(pending)
 
 
-def _parent_rows(tables: Tables, pending: Pending) -> Int[Array, "TS"]:
-    return tables.row(pending.tree, jnp.maximum(pending.parent, 0)).ravel()
-
-
-def _actions(tables: Tables, pending: Pending) -> Int[Array, "TS"]:
-    action = pending.edge.ravel()
-    if tables.action_id is not None:
-        action = read(tables.action_id, _parent_rows(tables, pending), action)
-    return jnp.where(pending.parent.ravel() >= 0, action, -1)
+def _action(tables: Tables, t: Array, slot: Pending) -> Array:
+    row = tables.row(t, jnp.maximum(slot.parent, 0))
+    action = slot.edge if tables.action_id is None else read(tables.action_id, row, slot.edge)
+    return jnp.where(slot.parent >= 0, action, -1)
 
 
 def steps_to_leaves(tables: Tables, pending: Pending) -> tuple[Any, Int[Array, "TS"]]:
     """The state and action that lead to each slot's leaf. Action -1 stays at the root."""
-    return read(tables.state, _parent_rows(tables, pending)), _actions(tables, pending)
+    t, slot = jax.tree.map(jnp.ravel, (pending.tree, pending))
+    return read(tables.state, tables.row(t, jnp.maximum(slot.parent, 0))), _action(tables, t, slot)
 
 
 def leaf_keys(keys: Key[Array, "T"], root_visits: Int[Array, "T"], slots: int) -> Key[Array, "TS"]:
@@ -134,10 +131,10 @@ def _update_paths(
     return for_each_slot(step, forest, (nodes, messages))[0]
 
 
-def _link(tables: Tables, pending: Pending, child: Any, which: Bool[Array, "T S"]) -> Tables:
+def _link(tables: Tables, t: Array, slot: Pending, child: Any, on: Array) -> Tables:
     """Points the edges of these slots' leaves at `child`."""
-    edges = _parent_rows(tables, pending), pending.edge.ravel()
-    return tables.replace(child=write(tables.child, edges, child, which.ravel()))
+    edge = tables.row(t, jnp.maximum(slot.parent, 0)), slot.edge
+    return tables.replace(child=write(tables.child, edge, child, on))
 
 
 def cancel(
@@ -146,9 +143,8 @@ def cancel(
     """Drops the leaves in these slots. Free slots are ignored."""
     if which.shape[1] > 1:  # A lone leaf has left no mark.
         marked = which & (pending.parent >= 0)
-        forest = forest._replace(
-            tables=_link(forest.tables, pending, 0, marked & (pending.node == 0))
-        )
+        tables = _link(forest.tables, pending.tree, pending, 0, marked & (pending.node == 0))
+        forest = forest._replace(tables=tables)
         last = jnp.where(marked, jnp.where(pending.node > 0, pending.node, pending.parent), -1)
         forest = _update_paths(schedule, forest, last, RemoveVirtualLoss(), None)
     return forest, pending.without(which)
@@ -173,27 +169,38 @@ def back_up(
     node, is_new, which, sizes = lax.optimization_barrier(
         (jnp.where(is_new, sizes - 1, pending.node), is_new, which, sizes)
     )
-    t, parent = pending.tree.ravel(), pending.parent.ravel()
-
     # A node at the depth limit takes the model's latest answer, unless slots may share the node.
-    stored = which & (pending.node == 0) if several else which
-    facts = Facts(
-        reward=arrival.reward,
-        discount=arrival.discount,
-        player=arrival.player,
-        parent_player=read(tables.facts, _parent_rows(tables, pending)).player,
-        flags=arrival.flags | evaluation.flags,
-        parent=parent,
-        action=_actions(tables, pending),
-        estimate=own_value(evaluation.value, arrival.player),
-    )
-    fields = dict(
-        state=arrival.state, facts=facts, prior=evaluation.prior, action_id=evaluation.action_id
-    )
-    old, rows = {name: getattr(tables, name) for name in fields}, tables.row(t, node.ravel())
-    tables = tables.replace(**write(old, (rows,), fields, stored.ravel()), size=sizes[:, -1])
-    forest = forest._replace(tables=_link(tables, pending, node.ravel(), is_new))
-    forest = schedule.add_nodes(forest, t, node.ravel(), jnp.maximum(parent, 0), is_new.ravel())
+    is_stored = which & (pending.node == 0) if several else which
+    slots = jax.tree.map(jnp.ravel, (pending.tree, pending, node, is_new, is_stored))
+
+    def store(forest: Forest, leaf: Any) -> Forest:
+        (t, slot, node, is_new, on), arrival, evaluation = leaf
+        tables, parent = forest.tables, jnp.maximum(slot.parent, 0)
+        facts = Facts(
+            reward=arrival.reward,
+            discount=arrival.discount,
+            player=arrival.player,
+            parent_player=read(tables.facts, tables.row(t, parent)).player,
+            flags=arrival.flags | evaluation.flags,
+            parent=slot.parent,
+            action=_action(tables, t, slot),
+            estimate=own_value(evaluation.value, arrival.player),
+        )
+        fields = dict(facts=facts, prior=evaluation.prior, action_id=evaluation.action_id)
+        fields |= {} if arrival.state is None else {"state": arrival.state}
+        old = {name: getattr(tables, name) for name in fields}
+        tables = tables.replace(**write(old, (tables.row(t, node),), fields, on))
+        forest = forest._replace(tables=_link(tables, t, slot, node, is_new))
+        return schedule.add_nodes(forest, t, node, parent, is_new)
+
+    if not fits_in_kernel(arrival.state):
+        rows = tables.row(pending.tree, node).ravel()
+        tables = tables.replace(
+            state=write(tables.state, (rows,), arrival.state, is_stored.ravel())
+        )
+        arrival = arrival._replace(state=None)
+    forest = forest._replace(tables=tables.replace(size=sizes[:, -1]))
+    forest = for_each_row(store, forest, (slots, arrival, evaluation))
 
     value = evaluation.value.reshape(*which.shape, -1)
     forest = _update_paths(schedule, forest, jnp.where(which, node, -1), BackUp(several), value)

@@ -33,10 +33,10 @@ def read(tables: Any, *index: Any) -> Any:
     """`table[index]` of every leaf, for int32 indices that are in range and of one rank."""
 
     def one(table: Any) -> Any:
-        if isinstance(table, Packed) and not _is_scalar(index) and table.stored.size < 2**31:
+        if isinstance(table, Packed) and not _is_scalar(index):
             # A gather copies element by element, so one for each field skips the unused ones.
-            words, first = table.stored.ravel(), index[0] * table.stored.shape[1]
-            return table.decode_by(lambda column: read(words, first + column))
+            (row,) = index
+            return table.decode_by(lambda i: read(table.stored, row, jnp.full_like(row, i)))
         if is_encoded(table):
             return table.decode(one(table.stored))
         if not _is_scalar(index):

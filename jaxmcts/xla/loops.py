@@ -75,6 +75,18 @@ def for_each(
     return for_platform(run, vary(carry, (start, stop)))
 
 
+def for_each_row(step: Callable[[Carry, Any], Carry], carry: Carry, rows: Any) -> Carry:
+    """`carry = step(carry, row)` for each row of a pytree."""
+
+    def run(platform: Platform, carry: Carry) -> Carry:
+        if platform is Platform.ACCELERATOR:
+            return step(carry, rows)
+        count = len(jax.tree.leaves(rows)[0])
+        return one_by_one(0, count, lambda c, index: step(c, read(rows, index)), carry)
+
+    return for_platform(run, vary(carry, rows))
+
+
 def for_each_slot(
     step: Callable[[Carry, Int[Array, "*index"], Any], tuple[Carry, Any]],
     carry: Carry,

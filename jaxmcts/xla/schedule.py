@@ -92,7 +92,7 @@ class Schedule(Protocol):
         """The node and the edge at which a descent from an open root ends."""
 
     def add_nodes(self, forest: Forest, t: Array, node: Array, parent: Array, on: On) -> Forest:
-        """Takes note of new nodes, which are given for all trees at once."""
+        """Takes note of new nodes. On an accelerator, `t` may name a tree several times."""
 
     def update_path(
         self, forest: Forest, t: Array, node: Array, update: PathUpdate, message: Any

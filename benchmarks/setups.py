@@ -109,9 +109,7 @@ def openings(game, count: int, moves: int = 8):
 
 
 def searcher(search, setup: Setup, simulations: int, **options):
-    """`(roots, key) -> (action, policy, stats)`, with the default `c_puct` on the values' scale."""
-    if search is not jaxmcts.gumbel:
-        options.setdefault("c_puct", search.__kwdefaults__["c_puct"] * setup.unit)
+    """`(roots, key) -> (action, policy, stats)`."""
 
     def run(roots, key):
         game, evaluate, _ = setup

@@ -40,6 +40,7 @@ class ConnectFour:
 
     num_actions: ClassVar[int] = 7
     num_players: ClassVar[int] = 2
+    zero_sum: ClassVar[bool] = True
     num_symmetries: ClassVar[int] = 2
     max_return: ClassVar[float] = 1.0
 

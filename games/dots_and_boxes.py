@@ -47,6 +47,7 @@ class DotsAndBoxes:
     payoff: str = "win"
 
     num_players: ClassVar[int] = 2
+    zero_sum: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_payoff(self.payoff)

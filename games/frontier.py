@@ -84,6 +84,8 @@ class Frontier:
     rounds: int = 3
 
     num_symmetries: ClassVar[int] = 8
+    zero_sum: ClassVar[bool] = True
+    max_return: ClassVar[float] = 1.0
 
     def __post_init__(self) -> None:
         if self.num_players not in range(2, MAX_PLAYERS + 1):

@@ -109,6 +109,7 @@ class Othello:
 
     num_actions: ClassVar[int] = 64
     num_players: ClassVar[int] = 2
+    zero_sum: ClassVar[bool] = True
     num_symmetries: ClassVar[int] = 8
 
     def __post_init__(self) -> None:

@@ -80,6 +80,16 @@ class PgxGame:
         """Pgx's number of players."""
         return self.env.num_players
 
+    @property
+    def zero_sum(self) -> bool:
+        """All of pgx's two-player games are."""
+        return self.num_players == 2
+
+    @property
+    def max_return(self) -> float | None:
+        """A win's payoff, in games where all wins pay alike."""
+        return 1.0 if self.zero_sum and self.env.id != "backgammon" else None
+
     def _legal_words(self, state: Any) -> UInt[Array, "W"]:
         return pack_mask(state.legal_action_mask)
 

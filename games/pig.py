@@ -39,6 +39,7 @@ class Pig:
 
     num_actions: ClassVar[int] = 2
     num_players: ClassVar[int] = 2
+    zero_sum: ClassVar[bool] = True
     num_outcomes: ClassVar[int] = 6
 
     def __post_init__(self) -> None:

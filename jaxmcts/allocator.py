@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 
+from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Bool, Float, Int
 
 
@@ -18,11 +19,19 @@ class Branching(NamedTuple):
     q_value: Float[Array, "K"]
     is_exact: Bool[Array, "K"]
     """Whether an edge's return is terminal or proven."""
+    variances: Float[Array, "K"]
+    """Of the returns that each edge's simulations gave."""
+    is_complete: Bool[Array, ""]
+    """Whether every action that is legal has an edge, and every edge is exact."""
+    root_variance: Float[Array, ""]
+    """The root's `variance` after the last round, and 0 before that."""
     total_visits: Float[Array, ""]
     """The node's simulations, with all that it has been offered in this round."""
     value: Float[Array, ""]
     estimate: Float[Array, "V"]
     """The evaluator's value."""
+    own_estimate: Float[Array, ""]
+    """The mover's part of it."""
     is_root: Bool[Array, ""]
     is_chance: Bool[Array, ""] | bool
 
@@ -30,6 +39,14 @@ class Branching(NamedTuple):
     def tried(self) -> Bool[Array, "K"]:
         """Which edges have had a simulation."""
         return self.visits > 0
+
+    @property
+    def variance(self) -> Float[Array, ""]:
+        """Of the mover's returns over all simulations through the node, its evaluation included."""
+        misses = jnp.where(self.tried, self.q_value - self.own_estimate, 0)
+        count = self.visits.sum() + 1
+        mean = (self.visits * misses).sum() / count
+        return jnp.maximum((self.visits * (self.variances + misses**2)).sum() / count - mean**2, 0)
 
 
 class Summary(NamedTuple):
@@ -62,6 +79,9 @@ class Allocator(Protocol):
 
     def combine(self, node: Branching) -> Summary:
         """The node's policy and value."""
+
+    def decide(self, root: Node, policy: Float[Array, "K"]) -> Float[Array, "K"]:
+        """The search's policy, given the one that the root's last `combine` gave."""
 
 
 def with_estimate(

@@ -45,3 +45,10 @@ def weighted_mean(weights: Float[Array, "K"], rows: Float[Array, "K V"]) -> Floa
     columns = (rows[:, i] for i in range(rows.shape[1]))
     sums = jnp.concatenate([(weights * column).sum(keepdims=True) for column in columns])
     return sums / jnp.maximum(weights.sum(), 1e-30)
+
+
+def at_least_rounding(
+    spread: Float[Array, "..."], value: Float[Array, "..."]
+) -> Float[Array, "..."]:
+    """A spread of returns, raised so that rounding errors near `value` are small beside it."""
+    return jnp.maximum(spread, jnp.maximum(2.0**-20 * abs(value), 2.0**-100))

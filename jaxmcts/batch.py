@@ -10,9 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcts.shapes import Array, Float, Key
+from jaxmcts.checks import check_range
+from jaxmcts.shapes import Array, Int, Key, Shaped
 
 Pytree = TypeVar("Pytree")
+
+
+def typed_key(key: Any) -> Key[Array, "..."]:
+    """A typed or raw key as a typed one."""
+    if jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key):
+        return key
+    if getattr(key, "dtype", None) != np.uint32 or np.ndim(key) == 0:
+        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), got {key!r}")
+    return jax.random.wrap_key_data(key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,23 +65,61 @@ class Batch:
 
     def keys(self, key: Array) -> Key[Array, "T"]:
         """One typed key a root, from one key or one a root, typed or raw."""
-        if not jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key):
-            if getattr(key, "dtype", None) != np.uint32 or np.ndim(key) == 0:
-                raise TypeError(f"key must be a JAX key, such as jax.random.key(0), got {key!r}")
-            key = jax.random.wrap_key_data(key)
+        key = typed_key(key)
         if key.shape == self.shape:
             return key.reshape(self.size)
         if key.shape == ():
             return jax.random.split(key, self.size)
         raise ValueError(f"key must be one key, or one a root {self.shape}, but is {key.shape}")
 
-    def option(self, name: str, value: Any) -> Float[Array, "T"]:
+    def option(self, name: str, value: Any, dtype: Any = jnp.float32) -> Shaped[Array, "T"]:
         """One number a root, from one number or one a root."""
         if np.shape(value) not in ((), self.shape):
             raise ValueError(
                 f"{name} must be one number, or one a root {self.shape}, but is {np.shape(value)}"
             )
-        return self.flatten(jnp.broadcast_to(jnp.asarray(value, jnp.float32), self.shape))
+        return self.flatten(jnp.broadcast_to(jnp.asarray(value, dtype), self.shape))
+
+
+def budget_option(
+    batch: Batch, budget: Any, most: int, name: str = "budget"
+) -> Int[Array, "T"] | None:
+    """Each root's simulations, from 1 to `most`. A traced number is clipped to that range."""
+    if budget is None:
+        return None
+    if not jnp.issubdtype(jnp.asarray(budget).dtype, jnp.integer):
+        raise TypeError(f"{name} must be a whole number, or one a root, got {budget!r}")
+    check_range(name, budget, most, positive=True)
+    return jnp.clip(batch.option(name, budget, jnp.int32), 1, most)
+
+
+def _explicit_axes(arguments: Any) -> tuple[Any, tuple[str, ...]]:
+    """The mesh and its explicit axes over which any argument's tree axis is divided."""
+    for leaf in jax.tree.leaves(arguments):
+        sharding = jax.typeof(leaf).sharding
+        if sharding.spec and (axes := sharding.spec[0]):
+            return sharding.mesh, axes if isinstance(axes, tuple) else (axes,)
+    return None, ()
+
+
+def _on_each_device(function: Callable[..., Pytree], arguments: Any) -> Pytree:
+    """`function(*arguments)`, where each device searches its own trees, with no collective."""
+    mesh, axes = _explicit_axes(arguments)
+    if not axes:
+        return function(*arguments)
+    ranks: list[int] = []
+
+    def local(*arguments: Any) -> Any:
+        results = function(*arguments)
+        ranks.extend(x.ndim for x in jax.tree.leaves(results))
+        return jax.tree.map(jnp.atleast_1d, results)
+
+    divided = jax.NamedSharding(mesh, jax.P(axes))
+    mapped = jax.shard_map(
+        local, mesh=mesh, in_specs=divided.spec, out_specs=divided.spec, check_vma=False
+    )
+    leaves, structure = jax.tree.flatten(mapped(*jax.sharding.reshard(arguments, divided)))
+    return structure.unflatten([x if rank else x.sum() for x, rank in zip(leaves, ranks)])
 
 
 def run_flat(function: Callable[..., Pytree], batch: Batch, *arguments: Any) -> Pytree:
@@ -81,7 +129,7 @@ def run_flat(function: Callable[..., Pytree], batch: Batch, *arguments: Any) -> 
     always sees the evaluator's current closure.
     """
     if batch.size:
-        return jax.jit(lambda: function(*arguments))()
+        return jax.jit(lambda: _on_each_device(function, arguments))()
     single = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), arguments)
     return jax.tree.map(
         lambda x: jnp.zeros((0, *x.shape[1:]) if x.shape else (), x.dtype),

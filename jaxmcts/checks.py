@@ -43,6 +43,12 @@ def check_range(name: str, value: Any, most: float = np.inf, *, positive: bool =
         raise ValueError(f"{name} must be {limits}, got {value}")
 
 
+def check_finite(name: str, value: Any) -> None:
+    """Checks that a number, or an array of them, is finite, unless it is traced."""
+    if not isinstance(value, jax.core.Tracer) and not np.isfinite(np.float32(value)).all():
+        raise ValueError(f"{name} must be a finite number, got {value!r}")
+
+
 def is_static_zero(value: Any) -> bool:
     """Whether an option is known to be off, so that its code need not be compiled."""
     return not isinstance(value, jax.core.Tracer) and not np.any(np.asarray(value))

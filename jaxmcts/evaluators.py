@@ -83,7 +83,7 @@ def rollout_evaluator(game: Game, *, num_rollouts: int = 1, max_steps: int = 100
         zero, one = jnp.zeros_like(start.reward), jnp.ones_like(start.discount)
         total = loop(going, play, (jnp.int32(0), state, start.flags, zero, one), seeds)[3]
         value = total.reshape(len(leaves.to_play), count, -1).mean(1)
-        if game.num_players <= 2:
+        if model.num_values == 1:
             value = own_value(value, leaves.to_play)
         return uniform(leaves)[0], value
 

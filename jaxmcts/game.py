@@ -16,8 +16,7 @@ MAX_PLAYERS = 16
 class Game(Protocol):
     """A hashable object whose pure functions take one position.
 
-    `A` is `num_actions` and `P` is `num_players`. With two players, rewards are zero-sum.
-    `Extras` lists the optional members.
+    `A` is `num_actions` and `P` is `num_players`. `Extras` lists the optional members.
     """
 
     @property
@@ -55,9 +54,13 @@ class Extras:
     """A game's optional members, with the defaults that stand in for missing ones.
 
     Attributes:
-        discount: Multiplies the value of the next state, at every step.
-        max_return: No player's return from any state is higher. Adaptive RMCTS takes a move
-            that surely earns it as a proven win.
+        discount: Multiplies the value of the next state, once for each move of a player.
+        zero_sum: Whether two players' rewards always sum to 0. Searches then store one number for
+            both, and know a return of `-max_return` to be a loss.
+        max_return: No player's return from any state is higher. A move that surely earns it is a
+            proven win.
+        players_know_draws: Whether players may foresee the random numbers that the game draws from
+            its state. Without this, such a game is refused.
         end_turn_action: An action id that truncation never cuts while it is legal.
         action_features: `(state, action_id) -> features` of one action.
         position_key: `(state) -> uint32 [W]`, equal only for states that are alike in every way.
@@ -76,7 +79,9 @@ class Extras:
     """
 
     discount: float = 1.0
+    zero_sum: bool = False
     max_return: float | None = None
+    players_know_draws: bool = False
     end_turn_action: int | None = None
     action_features: Callable[..., Any] | None = None
     position_key: Callable[..., Array] | None = None
@@ -99,6 +104,7 @@ _REQUIRED = (
 )
 _NUMBERS = (
     "num_actions num_players discount max_return end_turn_action num_symmetries num_outcomes"
+    " zero_sum players_know_draws"
 ).split()
 _GROUPS = (
     ("num_symmetries", "symmetry"),
@@ -136,3 +142,10 @@ def extras(game: Game) -> Extras:
         if 0 < len(missing) < len(group):
             raise TypeError(f"{name} lacks {', '.join(missing)}: {', '.join(group)} go together")
     return Extras(**found)
+
+
+def least_return(game: Game) -> float | None:
+    """The return of a loss, if the game's members imply one."""
+    members = extras(game)
+    is_duel = game.num_players == 2 and members.zero_sum
+    return -members.max_return if is_duel and members.max_return is not None else None

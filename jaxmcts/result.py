@@ -57,6 +57,20 @@ class SearchResult(NamedTuple):
     tree: Tree
     stats: Stats
 
+    @property
+    def proven(self) -> Bool[Array, "... A"]:
+        """Which actions' `q_value` is exact: they end the game, or the search has proven them.
+
+        None is after `belief_search`, whose worlds are only samples.
+        """
+        tree, none = self.tree, jnp.zeros_like(self.visit_count, bool)
+        if tree.size.ndim != self.action.ndim:
+            return none
+        is_exact = (tree.parent == 0) & has(tree.flags, trees.TERMINAL | trees.PROVEN)
+        action = jnp.where(is_exact, tree.action, none.shape[-1])
+        marked = jnp.put_along_axis(none, action, True, -1, inplace=False, mode="drop")
+        return marked & (self.visit_count > 0)
+
 
 def visit_shares(visits: Int[Array, "T K"], prior: Float[Array, "T K"]) -> Float[Array, "T K"]:
     """Each edge's share of the visits, or the prior where there are none."""
@@ -65,20 +79,29 @@ def visit_shares(visits: Int[Array, "T K"], prior: Float[Array, "T K"]) -> Float
 
 
 def tempered(
-    policy: Float[Array, "T K"], prior: Float[Array, "T K"], temperature: Float[Array, "T"]
+    policy: Float[Array, "T K"],
+    prior: Float[Array, "T K"],
+    temperature: Float[Array, "T"],
+    own: Int[Array, "T"] | None = None,
 ) -> Float[Array, "T K"]:
     """`policy ** (1 / temperature)`, normalised.
 
-    Temperature 0 picks the highest policy, then the highest prior, then the lowest id.
+    Temperature 0 picks a rule's `own` edge, or else the highest policy, then the highest prior,
+    then the lowest id.
     """
     top = policy.max(-1, keepdims=True)
-    choice = jnp.argmax(jnp.where(policy == top, prior, -2), -1)
+    choice = jnp.argmax(jnp.where(policy == top, prior, -2), -1) if own is None else own
     greedy = jax.nn.one_hot(choice, policy.shape[-1], dtype=jnp.float32)
     warm = temperature[:, None] > 0
     inside = (policy > 0) & (policy < top)
     ratio = jnp.where(inside, policy / jnp.where(top > 0, top, 1), 1)
     weights = jnp.exp(jnp.log(ratio) / jnp.where(warm, temperature[:, None], 1))
-    return normalized(jnp.where(policy > 0, jnp.where(warm, weights, greedy), 0))
+    warm &= top > 0
+    return normalized(
+        jnp.where(
+            warm, jnp.where(policy > 0, weights, 0), greedy * (prior >= 0).astype(jnp.float32)
+        )
+    )
 
 
 def draw_edge(
@@ -86,11 +109,11 @@ def draw_edge(
     prior: Float[Array, "T K"],
     temperature: Float[Array, "T"] | None,
     keys: Key[Array, "T"],
+    own: Int[Array, "T"] | None = None,
 ) -> Int[Array, "T"]:
     """Draws from the tempered policy. One uniform number decides, so compaction changes nothing."""
-    weights = tempered(
-        policy, prior, jnp.zeros_like(policy[:, 0]) if temperature is None else temperature
-    )
+    heat = jnp.zeros_like(policy[:, 0]) if temperature is None else temperature
+    weights = tempered(policy, prior, heat, own)
     if temperature is None:
         return jnp.argmax(weights, -1).astype(jnp.int32)
     point = jax.vmap(lambda key: jax.random.uniform(key, (1,), jnp.float32))(keys)

@@ -7,8 +7,9 @@ from typing import Annotated as Bool
 from typing import Annotated as Float
 from typing import Annotated as Int
 from typing import Annotated as Key
+from typing import Annotated as Shaped
 from typing import Annotated as UInt
 
 from jax import Array
 
-__all__ = ["Array", "Bool", "Float", "Int", "Key", "UInt"]
+__all__ = ["Array", "Bool", "Float", "Int", "Key", "Shaped", "UInt"]

@@ -22,7 +22,7 @@ class Tree(NamedTuple):
     """Search trees of up to `N` nodes, with `K` edges a node. Node 0 is the root.
 
     A child always comes after its parent. An edge's statistics stand in the node that it leads to.
-    `V` is 1 with one or two players, and the value is player 0's. With more, `V` is `P`.
+    `V` is 1 with one player or two zero-sum ones, and the value is player 0's. Else it is `P`.
     """
 
     state: Any
@@ -43,7 +43,10 @@ class Tree(NamedTuple):
     action: Int[Array, "... N"]
     """The id of the action or outcome that leads here from the parent."""
     visits: Int[Array, "... N"]
-    """Simulations that reached the node, its own evaluation included."""
+    """Simulations that reached the node, its own evaluation included.
+
+    They go on to its children, unless they find it proven or at the depth limit.
+    """
     estimate: Float[Array, "... N"]
     """The evaluator's value, for the node's mover."""
     value_sum: Float[Array, "... N"]
@@ -58,6 +61,14 @@ class Tree(NamedTuple):
     """Each edge's action id. None when nothing is compacted, and edge `a` is action `a`."""
     size: Int[Array, "..."]
     """Nodes in use."""
+    squares: Float[Array, "... N"]
+    """The summed squared deviations of the returns in `value_sum`, or 0 if they were not kept."""
+    mean_return: Float[Array, "... N V"]
+    """The return of the edge that leads here, for every player. Exact where the value is proven."""
+    rounding: Float[Array, "... N 2"]
+    """What rounding has left out of `value_sum` and of `return_sum`, to be made up for later."""
+    memory: Any = None
+    """With leading axes `... N`, what the rule has remembered of the edge that leads here."""
 
     @property
     def capacity(self) -> int:
@@ -91,6 +102,9 @@ class Edges(NamedTuple):
     prior: Float[Array, "... K"]
     visits: Int[Array, "... K"]
     return_sum: Float[Array, "... K"]
+    is_exact: Bool[Array, "... K"]
+    """Whether the edge's return is known for sure: its child is terminal or proven."""
+    is_terminal: Bool[Array, "... K"]
 
     @property
     def legal(self) -> Bool[Array, "... K"]:
@@ -148,6 +162,9 @@ def init_tree(roots: Arrival, capacity: int, width: int, compact: bool) -> Tree:
         child=child,
         action_id=jnp.full(edges, -1, jnp.int32) if compact else None,
         size=jnp.ones(trees, jnp.int32),
+        squares=sums,
+        mean_return=jnp.zeros((*nodes, roots.reward.shape[-1]), jnp.float32),
+        rounding=jnp.zeros((*nodes, 2), jnp.float32),
     )
 
 
@@ -155,7 +172,14 @@ def blank_nodes(tree: Tree, capacity: int) -> Tree:
     """Trees like these, with `capacity` unused nodes each."""
     roots = Arrival(*(getattr(tree, name) for name in Arrival._fields))
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x[:, 0]), roots)
-    return init_tree(zeros, capacity, tree.prior.shape[-1], tree.action_id is not None)
+    blank = init_tree(zeros, capacity, tree.prior.shape[-1], tree.action_id is not None)
+    return with_memory(blank, jax.tree.map(lambda x: x[0, 0], tree.memory))
+
+
+def with_memory(tree: Tree, like: Any) -> Tree:
+    """The trees with empty tables for a rule's memory, given one edge's."""
+    tables = jax.tree.map(lambda x: jnp.zeros((*tree.visits.shape, *x.shape), x.dtype), like)
+    return tree._replace(memory=tables)
 
 
 def resize(tree: Tree, capacity: int) -> Tree:
@@ -191,7 +215,19 @@ def edges_at(tree: Tree, node: Int[Array, "..."] | None = None) -> Edges:
         for table in (tree.child, tree.prior)
     )
     child = child.astype(jnp.int32)
-    return Edges(child, prior, of_children(tree.visits, child), of_children(tree.return_sum, child))
+    visits, total, flags = (
+        of_children(x, child) for x in (tree.visits, tree.return_sum, tree.flags)
+    )
+    return Edges(child, prior, visits, total, has(flags, TERMINAL | PROVEN), has(flags, TERMINAL))
+
+
+def depths(parent: Int[Array, "T N"]) -> Int[Array, "T N"]:
+    """The edges between each node and its root, found by pointer doubling."""
+    above, depth = jnp.maximum(parent, 0), (parent >= 0).astype(jnp.int32)
+    for _ in range((parent.shape[1] - 1).bit_length()):
+        further, more = (jnp.take_along_axis(x, above, 1, mode="clip") for x in (above, depth))
+        above, depth = further, depth + more
+    return depth
 
 
 def action_at(tree: Tree, node: Int[Array, "..."], edge: Int[Array, "..."]) -> Int[Array, "..."]:

@@ -189,3 +189,120 @@ def rmcts(
         return value, dict(zip(shares, policy)), dict(zip(shares, q))
 
     return recurse(position, budget, ())
+
+
+class Branch:
+    """A node of adaptive RMCTS."""
+
+    def __init__(self, position, number, visits, num_players):
+        self.position, self.number, self.visits, self.children = position, number, visits, {}
+        self.is_exact, self.variance = position.terminal, 0.0
+        self.estimate = self.value = _vector(
+            0 if position.terminal else position.value, num_players
+        )
+        self.prior = {} if position.terminal else priors(position)
+
+
+class AdaptiveRmcts:
+    """The formulas of docs/choosing.md, without chance.
+
+    `offset(node, round)` is the uniform number of a split, with nodes numbered as they are made.
+    `margin` is how near any sample point came to the end of an edge's slice.
+    """
+
+    def __init__(self, position, num_players, budget, rounds, offset, c_puct=None, discount=1.0):
+        self.players, self.offset, self.c_puct, self.discount = (
+            num_players,
+            offset,
+            c_puct,
+            discount,
+        )
+        self.root, self.size, self.margin = Branch(position, 0, 1, num_players), 1, math.inf
+        for round in range(1, rounds):
+            left, is_last = budget - self.root.visits, round == rounds - 1
+            queue = [(self.root, min(math.ceil(2 * left / (rounds - round + 1)), left))]
+            new = []
+            for node, arriving in queue:
+                for child, share, is_new in self.hand_down(node, arriving, round, is_last):
+                    if not child.position.terminal and not is_new:
+                        queue.append((child, share))
+                    elif not child.position.terminal and child.visits > 1:
+                        new.append((child, share - 1))
+                if node is queue[-1][0]:  # The new nodes are evaluated together, and split in turn.
+                    queue += new
+                    new = []
+            for node, _ in reversed(queue):
+                self.combine(node)
+
+    def edges(self, node):
+        """By action: the prior, the visits, the returns by player, and which are exact."""
+        below = [node.children.get(action) for action in node.prior]
+        gain = lambda c: _vector(c.position.reward, self.players) + self.discount * c.value
+        return (
+            np.array(list(node.prior.values())),
+            np.array([child.visits if child else 0 for child in below]),
+            np.array([gain(child) if child else np.zeros(self.players) for child in below]),
+            np.array([bool(child and child.is_exact) for child in below]),
+        )
+
+    def variance(self, node):
+        mover, (_, visits, returns, _) = node.position.player, self.edges(node)
+        values, counts = np.append(returns[:, mover], node.estimate[mover]), np.append(visits, 1)
+        within = sum(c.visits * self.discount**2 * c.variance for c in node.children.values())
+        return (counts @ (values - np.average(values, weights=counts)) ** 2 + within) / counts.sum()
+
+    def unit(self, node):
+        if self.c_puct:
+            return self.c_puct
+        own = self.variance(node)
+        deviation = math.sqrt((own + (self.discount**2 * self.root.variance or own)) / 2)
+        return 2.1 * max(deviation, 2**-20 * abs(node.value[node.position.player]), 1e-30)
+
+    def hand_down(self, node, arriving, round, is_last):
+        mover, c = node.position.player, self.unit(node)
+        prior, visits, returns, exact = self.edges(node)
+        q, total = returns[:, mover], node.visits + arriving
+        if exact.all():
+            weights = prior * (q == q.max())
+        else:
+            hope = np.where(
+                visits, q + 0.35 * c / np.sqrt(np.maximum(visits, 1)), node.value[mover] - 0.04 * c
+            )
+            lam, target = (2.0 if node is self.root else 1.1) * c / math.sqrt(total), 0 * prior
+            target[~exact] = regularized_posterior(
+                prior[~exact] / prior[~exact].sum(), hope[~exact], lam
+            )
+            behind = np.maximum(target * total - 0.7 * visits, 0)
+            behind *= arriving / behind.sum()
+            weights = (
+                np.where(visits, np.minimum(behind, 1.6 * visits), behind) ** 1.5 + 1e-20 * prior
+            )
+        ends = arriving * np.cumsum(weights) / weights.sum() - self.offset(node.number, round)
+        self.margin = min(self.margin, abs(ends - ends.round()).min())
+        for action, share in zip(node.prior, np.diff(np.ceil(ends), prepend=0).astype(int)):
+            if share and action in node.children:
+                node.children[action].visits += share
+                yield node.children[action], share, False
+            elif share:
+                position, taken = node.position.moves[action], share if is_last else 1
+                node.children[action] = Branch(position, self.size, taken, self.players)
+                self.size += 1
+                yield node.children[action], share, True
+
+    def combine(self, node):
+        mover, c = node.position.player, self.unit(node)
+        prior, visits, returns, exact = self.edges(node)
+        q, tried, spent, policy = returns[:, mover], visits > 0, visits.sum(), 0 * prior
+        node.visits, node.is_exact = spent + 1, exact.all()
+        if node.is_exact:
+            policy = prior * (q == q.max()) / prior[q == q.max()].sum()
+            node.value, node.variance = policy @ returns, 0.0
+        else:
+            doubt = np.where(exact, 0, c / np.sqrt(np.maximum(visits, 1)))
+            lam = 4.2 * c / spent**0.85
+            policy[tried] = regularized_posterior(
+                prior[tried] / prior[tried].sum(), (q - doubt)[tried], lam
+            )
+            node.value = (node.estimate + spent * policy @ returns) / (spent + 1)
+            node.variance = self.variance(node)
+        node.policy = dict(zip(node.prior, policy))

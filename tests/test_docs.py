@@ -1,3 +1,5 @@
+import doctest
+import functools
 import re
 import runpy
 import sys
@@ -5,7 +7,12 @@ import textwrap
 import types
 from pathlib import Path
 
+import jax
 import pytest
+
+import jaxmcts
+import jaxmcts.games
+import jaxmcts.muzero
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +35,20 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     assert len(blocks) == text.count("```python")
     for block in blocks:
         exec(compile(block, str(page), "exec"), vars(module))
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        *(getattr(jaxmcts, x) for x in "mcts puct gumbel rmcts belief_search".split()),
+        jaxmcts.muzero.muzero_policy,
+    ],
+)
+def test_a_searchs_example_prints_what_it_says(search):
+    names = dict(jax=jax, jnp=jax.numpy, jaxmcts=jaxmcts, functools=functools)
+    example = doctest.DocTestParser().get_doctest(search.__doc__, names, search.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
 def test_links_lead_to_files():

@@ -60,6 +60,8 @@ class TableGame:
     tables: Tables
     discount: float = 1.0
     end_turn_action: int | None = None
+    zero_sum: bool = True
+    max_return: float | None = None
 
     @property
     def num_actions(self):
@@ -115,16 +117,20 @@ class Toy:
     roots: Any
     discount: float = dataclasses.field(default=1.0, metadata={"static": True})
     end_turn_action: int | None = dataclasses.field(default=None, metadata={"static": True})
+    zero_sum: bool = dataclasses.field(default=True, metadata={"static": True})
+    max_return: float | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def game(self):
         kind = TableGame if self.tables.odds is None else ChanceTableGame
-        return kind(self.tables, self.discount, self.end_turn_action)
+        return kind(
+            self.tables, self.discount, self.end_turn_action, self.zero_sum, self.max_return
+        )
 
     def evaluate(self, leaves):
         """Looks the positions up. Logits are by row, so it suits either kind of truncation."""
         logits = _row(self.tables.logits, leaves.state[:, None], jnp.maximum(leaves.action_id, 0))
-        if self.tables.value.shape[1] <= 2:
+        if self.tables.value.shape[1] <= 1 + self.zero_sum:
             return logits, _row(self.tables.value, leaves.state, leaves.to_play)
         return logits, _row(self.tables.value, leaves.state)
 

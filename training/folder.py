@@ -22,6 +22,11 @@ FORMAT = 1
 METRICS_FILE = "metrics.jsonl"
 _RUN_FILE = "run.json"
 _UNFINISHED = ".unfinished"
+# What a run had, if its file is older than these entries.
+_FIRST_RELEASE: dict[str, dict[str, Any]] = {
+    "settings": {"exploration": 1.5, "general_sum": False},
+    "architecture": {"general_sum": False},
+}
 
 
 @contextlib.contextmanager
@@ -93,6 +98,8 @@ class RunFolder:
         if version != FORMAT:
             raise ValueError(f"{self.path} has format {version}, and this version reads {FORMAT}")
         check_names(given)
+        for part, earlier in _FIRST_RELEASE.items():
+            stored[part] = earlier | stored[part]
         values = stored["settings"] | given
         if "search_options" not in given:
             values["search_options"] = {

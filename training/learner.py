@@ -159,7 +159,7 @@ class Learner:
         key = jax.random.key(np.uint32(settings.seed))
         params = self.network.init(key, jax.vmap(self.game.observe)(games))["params"]
         slots = settings.replay_iterations * settings.num_moves
-        ring = replay.empty(self._self_play.model, games, slots)
+        ring = replay.empty(self._self_play.model, games, slots, self._self_play.num_values)
         return TrainState(zero, params, params, self._optimizer.init(params), games, ring)
 
     def _play(

@@ -17,7 +17,7 @@ from jaxmcts.shapes import Array, Float, Int
 
 Params = dict[str, Array]
 Outputs = tuple[Float[Array, "L A"], Float[Array, "L V"]]
-"""Logits, and values by seat: the mover's, then with three or more players the others' by id."""
+"""Logits, and values by seat: the mover's, then, unless they are its negative, the others'."""
 
 _HEAD_CHANNELS = 4
 
@@ -86,6 +86,7 @@ class Architecture:
         num_actions: `A`.
         num_players: `P`.
         value_scale: The typical size of a return.
+        general_sum: Whether two players each have a value of their own.
     """
 
     kind: str
@@ -95,6 +96,12 @@ class Architecture:
     num_actions: int
     num_players: int
     value_scale: float = 1.0
+    general_sum: bool = False
+
+    @property
+    def num_values(self) -> int:
+        """`V`."""
+        return 1 if self.num_players == 2 and not self.general_sum else self.num_players
 
     @property
     def _actions_per_cell(self) -> int:
@@ -112,8 +119,7 @@ class Architecture:
             if self._actions_per_cell:
                 sizes["cell_head"] = (width, self._actions_per_cell)
             width *= 2
-        values = 1 if self.num_players <= 2 else self.num_players
-        return sizes | {"head": (width, self.num_actions + values)}
+        return sizes | {"head": (width, self.num_actions + self.num_values)}
 
     def __call__(self, params: Params, observation: Any, dtype: DTypeLike = "float32") -> Outputs:
         """The outputs for a batch of observations, with products taken in `dtype`."""

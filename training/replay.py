@@ -34,12 +34,12 @@ class Minibatch(NamedTuple):
     value: Float[Array, "L V"]
 
 
-def empty(model: GameModel, games: State, slots: int) -> Examples:
+def empty(model: GameModel, games: State, slots: int, num_values: int = 1) -> Examples:
     """A ring with room for `slots` moves of each of these games."""
     states = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), games)
-    shape, players = jax.tree.leaves(states)[0].shape[:2], model.game.num_players
+    shape = jax.tree.leaves(states)[0].shape[:2]
     policy = jnp.zeros((*shape, model.kept_actions), jnp.float32)
-    value = jnp.zeros((*shape, 1 if players <= 2 else players), jnp.float32)
+    value = jnp.zeros((*shape, num_values), jnp.float32)
     return Examples(states, policy.astype(jnp.int32) if model.compact else None, policy, value)
 
 

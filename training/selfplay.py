@@ -21,7 +21,7 @@ from jaxmcts.xla.transforms import vary
 
 
 class Transition(NamedTuple):
-    """One move. Returns are by player id, or player 0's alone with one or two players."""
+    """One move. Returns are by player id, or player 0's alone in a zero-sum game of two."""
 
     estimate: Float[Array, "... V"]
     """The search's value of the position before the move."""
@@ -64,12 +64,20 @@ class SelfPlay:
         search: `(evaluate, states, key) -> SearchResult`. Its `action` is played.
         opening_moves: Each game starts with up to this many random moves, which are not learnt.
         td_lambda: 0 learns the search's values, and 1 the results of games.
+        general_sum: Whether two players each have a value of their own.
     """
 
     model: GameModel
     search: Callable[[Evaluator, State, Array], SearchResult]
     opening_moves: int = 0
     td_lambda: float = 1.0
+    general_sum: bool = False
+
+    @property
+    def num_values(self) -> int:
+        """`V`."""
+        players = self.model.game.num_players
+        return 1 if players == 2 and not self.general_sum else players
 
     def start(self, key: Key[Array, ""], count: int) -> State:
         """Positions in which a player is to move, after openings of random lengths."""
@@ -110,15 +118,14 @@ class SelfPlay:
             rows, best = jnp.arange(count, dtype=jnp.int32), result.policy.argmax(1)
             tried = result.visit_count[rows, best] > 0
             value = jnp.where(tried, result.q_value[rows, best], result.value)
-            if model.game.num_players <= 2:
+            if self.num_values == 1:
                 estimate = jnp.where(mover == 0, value, -value)[:, None]
             else:  # The search gives only the mover's value, so the network gives the others'.
                 guess = evaluate(model.leaves(states, jax.random.split(leaf_key, count)))[1]
                 estimate = guess.astype(jnp.float32).at[rows, mover].set(value)
             fidelity = result.policy[rows, result.action] / result.policy[rows, best]
-            transition = Transition(
-                estimate, self.td_lambda * fidelity, after.reward, after.discount
-            )
+            trust, reward = self.td_lambda * fidelity, after.reward[:, : self.num_values]
+            transition = Transition(estimate, trust, reward, after.discount)
             faulty = result.status & int(Status.NON_FINITE) != 0
             record = states, self._compact(result.policy), mover, transition, ~after.live, faulty
             return after.state, record
@@ -126,7 +133,7 @@ class SelfPlay:
         end, record = lax.scan(move, vary(states, key), jax.random.split(key, num_moves))
         positions, (action_id, policy), mover, transitions, over, faulty = record
         returns = lambda_returns(transitions)
-        if model.game.num_players <= 2:
+        if self.num_values == 1:
             by_seat = jnp.where(mover[..., None] == 0, returns, -returns)
         else:
             by_seat = jax.vmap(rotate)(returns, -mover)

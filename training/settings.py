@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import math
 import pkgutil
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,12 +18,15 @@ from jax import lax
 import jaxmcts
 from jaxmcts.checks import check_range, count_option
 from jaxmcts.game import Game
+from jaxmcts.mcts import as_search
 from jaxmcts.models.game import GameModel
 from jaxmcts.result import SearchResult
+from jaxmcts.rule import Rule
 from jaxmcts.training.network import Architecture
 from jaxmcts.training.selfplay import SelfPlay, random_step
 
-Search = Callable[..., SearchResult]
+Search = Callable[..., Any] | Rule
+"""A function like `jaxmcts.puct`, or a rule for `jaxmcts.mcts`."""
 
 SEARCHES = ("puct", "rmcts", "gumbel")
 _SURVEY_GAMES, _SURVEY_MOVES = 32, 256
@@ -37,9 +41,10 @@ class Settings:
     """All that decides what a run learns. Sizes are totals over all devices."""
 
     seed: int = _about("the seed of everything random")
-    search: str | Search = _about("puct, rmcts, gumbel, or a function as my.module:my_search")
+    search: str | Search = _about("puct, rmcts, gumbel, or a search or rule as my.module:name")
     search_options: dict[str, Any] = _about("the search's own options, such as rounds=4")
     num_simulations: int = _about("simulations a move")
+    exploration: float = _about("c_puct over value_scale, or 0 for a search that finds its own")
     max_actions: int = _about("actions kept at a node and in a policy target")
     num_worlds: int = _about("worlds searched a move, in a game with hidden information")
     network: str = _about("mlp or conv")
@@ -47,6 +52,7 @@ class Settings:
     blocks: int = _about("the network's residual blocks")
     dtype: str = _about("bfloat16 or float32, for the network's products")
     value_scale: float = _about("the typical size of a return")
+    general_sum: bool = _about("whether two players each have a value of their own")
     num_games: int = _about("games played at once")
     num_moves: int = _about("moves of each game in an iteration")
     opening_moves: int = _about("the most random moves at the start of a game")
@@ -74,7 +80,9 @@ class Settings:
         if self.dtype not in ("bfloat16", "float32"):
             raise ValueError(f'dtype must be "bfloat16" or "float32", got {self.dtype!r}')
         try:
-            inspect.signature(find_search(self.search)).bind_partial(**self.search_options)
+            inspect.signature(as_search(find_search(self.search))).bind_partial(
+                **self.search_options
+            )
         except TypeError as error:
             raise ValueError(f"the search {name_search(self.search)} {error}") from None
 
@@ -104,6 +112,7 @@ class Settings:
             search="gumbel" if wide else "puct",  # Visit counts say little about many actions.
             search_options={},
             num_simulations=8 if hidden else 32,
+            exploration=0.0,
             max_actions=kept,
             num_worlds=2 if hidden else 1,
             network=network,
@@ -111,6 +120,7 @@ class Settings:
             blocks=blocks,
             dtype="bfloat16",
             value_scale=survey.value_scale,
+            general_sum=game.num_players == model.num_values == 2,
             num_games=games,
             num_moves=moves,
             opening_moves=3 * survey.length // 4,
@@ -132,13 +142,15 @@ class Settings:
                 "the conv network needs an observation [height, width, planes], but this game's"
                 f" has shapes {_observation_shapes(game)}: use the mlp network"
             )
-        sizes = game.num_actions, game.num_players, self.value_scale
+        sizes = game.num_actions, game.num_players, self.value_scale, self.general_sum
         return Architecture(self.network, self.width, self.blocks, shape, *sizes)
 
     def self_play(self, game: Game) -> SelfPlay:
         """Self-play with this search, which explores, and sees only the mover's view."""
-        model, search = GameModel(game, self.max_actions), find_search(self.search)
-        exploring = dict(c_puct=1.5 * self.value_scale, temperature=1.0, dirichlet_fraction=0.25)
+        model, search = GameModel(game, self.max_actions), as_search(find_search(self.search))
+        exploring = dict(temperature=1.0, dirichlet_fraction=0.25)
+        if self.exploration:
+            exploring["c_puct"] = self.exploration * self.value_scale
         takes = inspect.signature(search).parameters
         options: dict[str, Any] = {name: x for name, x in exploring.items() if name in takes}
         options["num_simulations"] = self.num_simulations
@@ -153,7 +165,7 @@ class Settings:
             merging: Any = dict(num_worlds=self.num_worlds, temperature=1.0) | options
             return jaxmcts.belief_search(search, game, evaluate, views, key, **merging)
 
-        return SelfPlay(model, run, self.opening_moves, self.td_lambda)
+        return SelfPlay(model, run, self.opening_moves, self.td_lambda, self.general_sum)
 
 
 def check_names(given: dict[str, Any]) -> None:
@@ -164,22 +176,25 @@ def check_names(given: dict[str, Any]) -> None:
 
 
 def find_search(search: str | Search) -> Search:
-    """The function that a name or an import path stands for."""
-    if callable(search):
+    """The function or the rule that a name or an import path stands for."""
+    if not isinstance(search, str):
         return search
     if search.lower() in SEARCHES:
         return getattr(jaxmcts, search.lower())
     try:
-        return pkgutil.resolve_name(search)
+        found = pkgutil.resolve_name(search)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(
             f"search must be {', '.join(SEARCHES)} or an import path, got {search!r}: {error}"
         ) from None
+    return found() if isinstance(found, type) else found
 
 
 def name_search(search: str | Search) -> str:
     """The name under which a run's folder records a search."""
     function: Any = find_search(search)
+    if hasattr(function, "score"):  # Its settings are part of what the run is.
+        return f"{type(function).__module__}:{re.sub(r' at 0x[0-9a-f]+', '', repr(function))}"
     function = getattr(function, "func", function)  # A partial.
     name = getattr(function, "__qualname__", type(function).__qualname__)
     return name if function is getattr(jaxmcts, name, None) else f"{function.__module__}:{name}"
@@ -217,5 +232,7 @@ def _survey(game: Game) -> _Survey:
         return lax.scan(move, start, jax.random.split(key, _SURVEY_MOVES))[1]
 
     live, paid = jax.device_get(play(jax.random.key(0)))
-    size = float(np.sqrt(np.mean(paid.sum(0) ** 2)))
-    return _Survey(int(np.median(live.sum(0))), float(f"{max(size, 1):.2g}"))
+    returns = paid.sum(0, dtype=float)
+    returns = returns[returns != 0]  # Draws and unfinished games say nothing of a reward's size.
+    size = np.sqrt(np.mean(returns**2)) if returns.size else abs(model.extras.max_return or 1)
+    return _Survey(int(np.median(live.sum(0))), float(f"{size:.2g}"))

@@ -13,6 +13,7 @@ from jax import lax
 from jaxmcts.algorithms.posterior import Weighing
 from jaxmcts.allocator import Branching, Summary, with_estimate
 from jaxmcts.arrays import normalized, weighted_mean
+from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Bool, Float, Int
 
 # Fitted on Connect-4 and Othello. Values are in units of `c_puct`.
@@ -56,15 +57,15 @@ class AdaptiveAllocator:
     def _proof(self, node: Branching) -> tuple[Bool[Array, ""], Float[Array, "K"]]:
         """Whether the node's value is exact, and then the weights of its best edges."""
         best = jnp.where(node.is_exact, node.q_value, -jnp.inf).max()
-        is_proven = jnp.where(node.is_exact, 0, node.prior).max() <= 1e-30
+        is_proven = node.is_complete
         if self.max_return is not None:
             is_proven |= (best >= self.max_return) & jnp.logical_not(node.is_chance)
-        return is_proven, jnp.where(node.is_exact & (node.q_value == best), node.prior, 0)
+        return is_proven, jnp.where(node.is_exact & (node.q_value == best), node.prior + 1e-20, 0)
 
     def split(self, node: Branching, budget: Float[Array, ""]) -> Float[Array, "K"]:
         """By how far each edge is behind its share of an optimistic posterior."""
         q = jnp.where(node.tried, node.q_value, node.value)
-        unit, total = self.weigh.unit(q, node.prior > 0), node.total_visits + budget
+        unit, total = self.weigh.unit(node, q, node.prior > 0), node.total_visits + budget
         bonus = jnp.where(node.tried, _OPTIMISM * _uncertainty(node), -_UNTRIED_PENALTY)
         lam = jnp.where(node.is_root, unit * _ROOT_EXPLORE_LAM, unit * _EXPLORE_LAM)
         open_prior = jnp.where(node.is_exact, 0, node.prior)
@@ -80,7 +81,7 @@ class AdaptiveAllocator:
     def combine(self, node: Branching) -> Summary:
         """Weighs the tried edges by a pessimistic posterior, or takes the proven value."""
         prior, spent = jnp.where(node.tried, node.prior, 0), node.visits.sum()
-        unit = self.weigh.unit(node.q_value, node.tried)
+        unit = self.weigh.unit(node, node.q_value, node.tried)
         lam = unit * _COMBINE_LAM * jnp.exp(-_COMBINE_DECAY * jnp.log(jnp.maximum(spent, 1)))
         weights = self.weigh(prior, node.q_value - unit * _PESSIMISM * _uncertainty(node), lam)
         is_proven, best = self._proof(node)
@@ -89,3 +90,6 @@ class AdaptiveAllocator:
         mean = weighted_mean(weights, node.returns)
         value = jnp.where(is_proven, mean, with_estimate(mean, node.estimate, spent))
         return Summary(normalized(weights), value, is_proven)
+
+    def decide(self, root: Node, policy: Float[Array, "K"]) -> Float[Array, "K"]:
+        return self.weigh.final_policy(root, policy)

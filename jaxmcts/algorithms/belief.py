@@ -13,9 +13,11 @@ from jaxmcts.batch import Batch, run_flat
 from jaxmcts.checks import count_option
 from jaxmcts.game import Game, State
 from jaxmcts.leaves import Evaluator
+from jaxmcts.mcts import as_search
 from jaxmcts.models.game import GameModel, conform
 from jaxmcts.noise import Exploration, Keys
 from jaxmcts.result import SearchResult, Status, draw_edge
+from jaxmcts.rule import Rule
 from jaxmcts.shapes import Array, Bool, Float, Key
 
 _NO_MOVE = int(Status.TERMINAL_ROOT | Status.CHANCE_ROOT)
@@ -54,8 +56,29 @@ def _split(keys: Key[Array, "T"], count: int) -> Key[Array, "T W"]:
     return jax.vmap(lambda key: jax.random.split(key, count))(keys)
 
 
+def _clearly_worse(
+    roots: SearchResult, proven: Bool[Array, "T W A"], weight: Float[Array, "T W"]
+) -> Bool[Array, "T A"]:
+    """The moves whose mean return over the worlds is three standard errors below another's.
+
+    A mean of policies is a vote, which a move that is a little better in most worlds would win
+    against one that avoids ruin in a few.
+    """
+    visits, weight = roots.visit_count.astype(jnp.float32), weight[..., None]
+    misses = jnp.where(visits > 0, roots.q_value - roots.value[..., None], 0)
+    variance = (misses**2).sum(-1, keepdims=True) / jnp.maximum(
+        (visits > 0).sum(-1, "float32", keepdims=True), 1
+    )
+    noise = jnp.where(proven, 0, variance / jnp.maximum(visits, 1))
+    mean, margin = (weight * roots.q_value).sum(1), 3 * jnp.sqrt((weight**2 * noise).sum(1))
+    is_known = ((visits > 0) | (weight == 0)).all(1)
+    assured = jnp.where(is_known, mean - margin, -jnp.inf).max(-1, keepdims=True)
+    return is_known & (mean + margin < assured - 1e-5 * abs(assured))
+
+
 def _merge(
     roots: SearchResult,
+    proven: Bool[Array, "T W A"],
     sound: Bool[Array, "T W"],
     temperature: Float[Array, "T"] | None,
     keys: Key[Array, "T"],
@@ -72,8 +95,11 @@ def _merge(
     moves = (votes > 0).any(-1)
     status = jnp.bitwise_or.reduce(jnp.where(counted, roots.status, 0), axis=1)
     rejected = (~sound.all(1)).astype(jnp.int32) * int(Status.INCONSISTENT_WORLD)
+    is_worse = _clearly_worse(roots, proven, weight)
+    chances = jnp.where(is_worse, 0, policy)
+    chances = where_rows(chances.any(-1), chances, ((total > 0) & ~is_worse).astype(jnp.float32))
     return roots._replace(
-        action=jnp.where(moves, draw_edge(policy, votes, temperature, keys), -1),
+        action=jnp.where(moves, draw_edge(chances, votes, temperature, keys), -1),
         policy=policy,
         value=(weight * roots.value).sum(1),
         q_value=returns / jnp.maximum(total, 1).astype(jnp.float32),
@@ -83,7 +109,7 @@ def _merge(
 
 
 def belief_search(
-    search: Callable[..., SearchResult],
+    search: Callable[..., Any] | Rule,
     game: Game,
     evaluate: Evaluator,
     views: Any,
@@ -100,7 +126,7 @@ def belief_search(
     values information. All worlds share evaluator calls.
 
     Args:
-        search: `puct`, `rmcts`, `gumbel`, or any function with their signature.
+        search: `puct`, `rmcts`, `gumbel`, any function with their signature, or a rule for `mcts`.
         game: Rules with `view`, `sample_world` and `is_consistent`.
         evaluate: `leaves -> (logits, value)`.
         views: The movers' `game.view(state, player)`, of any batch shape.
@@ -108,7 +134,8 @@ def belief_search(
         num_worlds: Worlds searched for each view. May be left out with `worlds`.
         worlds: States to search in place of samples, with the batch shape `[..., num_worlds]`.
         temperature: `action` is drawn from the merged `policy ** (1 / temperature)`. 0 takes the
-            highest, then the action that most worlds chose, then the lowest id.
+            highest, then the action that most worlds chose, then the lowest id. A move whose mean
+            return is clearly below another's is never drawn.
         **options: For `search`. `num_simulations` counts for each world, and an array with the
             views' batch shape gives one number a view.
 
@@ -119,6 +146,14 @@ def belief_search(
     Raises:
         ValueError: A world contradicts its view. Under `jit` it is left out instead, and `status`
             has `INCONSISTENT_WORLD`. A view with no world left is searched in sampled ones.
+
+    Example:
+        >>> game, key = jaxmcts.games.Frontier(size=6), jax.random.key(0)
+        >>> view, evaluate = game.view(game.init(key), 0), jaxmcts.uniform_evaluator(game)
+        >>> result = jaxmcts.belief_search(jaxmcts.puct, game, evaluate, view, key,
+        ...                                num_worlds=4, num_simulations=9, max_actions=16)
+        >>> int(result.visit_count.sum())
+        32
     """
     model = GameModel(game)
     view = model.extras.view
@@ -157,9 +192,11 @@ def belief_search(
         return option[..., None].repeat(num_worlds, -1)
 
     options = {name: for_each_world(option) for name, option in options.items()}
-    found = search(
+    found = as_search(search)(
         game, evaluate, *batch.restore((worlds, _split(keys.leaves, num_worlds))), **options
     )
     roots = batch.flatten(SearchResult._make([*found[:-2], None, None]))
-    merged = batch.restore(run_flat(_merge, batch, roots, sound, heat, keys.action))
+    merged = batch.restore(
+        run_flat(_merge, batch, roots, batch.flatten(found.proven), sound, heat, keys.action)
+    )
     return merged._replace(tree=found.tree, stats=found.stats)

@@ -22,6 +22,7 @@ from jaxmcts.rule import Node, Start
 from jaxmcts.shapes import Array, Float, Int
 
 _TINY = float(np.finfo(np.float32).tiny)
+_PAPER = 16  # The candidates that the paper considers.
 _STATIC = {"static": True}
 
 
@@ -32,30 +33,33 @@ def _logits(node: Node) -> Float[Array, "K"]:
 class Halving(NamedTuple):
     """The phases of sequential halving. Each sweeps over its candidates, and the last goes on."""
 
-    start: Int[Array, "phases"]
-    """The root's visits when the phase begins."""
-    candidates: Int[Array, "phases"]
-    earlier_sweeps: Int[Array, "phases"]
+    start: list[Int[Array, ""]]
+    """The root's visits when each phase begins."""
+    candidates: list[Int[Array, ""]]
+    earlier_sweeps: list[Int[Array, ""]]
 
     @classmethod
-    def of(cls, start: Start, most: int) -> "Halving":
-        """Splits the budget evenly over `log2(candidates)` phases (Algorithm 2)."""
-        count = jnp.clip(start.legal.sum(dtype=jnp.int32), 1, most)
-        halved = count >> lax.iota(jnp.int32, most.bit_length())
-        candidates = jnp.maximum(halved, jnp.minimum(count, 2))
-        phases = jnp.maximum(32 - lax.clz(count - 1), 1)  # ceil(log2(count))
+    def of(cls, start: Start, count: Int[Array, ""], most: int) -> "Halving":
+        """Splits the budget evenly over `log2(count)` phases (Algorithm 2)."""
+        count, levels = jnp.clip(count, 1, most), range(most.bit_length())
+        phases = jnp.maximum(sum((count > 2**i).astype(jnp.int32) for i in levels), 1)
         budget = start.num_simulations - (start.total_visits == 0).astype(jnp.int32)
-        sweeps = jnp.maximum(budget // (phases * candidates), 1)
-        spent, swept = (lax.cumsum(x) - x for x in (sweeps * candidates, sweeps))
-        return cls(jnp.maximum(start.total_visits, 1) + spent, candidates, swept)
+        halving, spent, swept = cls([], [], []), jnp.maximum(start.total_visits, 1), 0 * count
+        for level in levels:
+            candidates = jnp.maximum(count >> level, jnp.minimum(count, 2))
+            for column, entry in zip(halving, (spent, candidates, swept)):
+                column.append(entry)
+            sweeps = jnp.maximum(lax.div(budget, phases * candidates), 1)
+            spent, swept = spent + sweeps * candidates, swept + sweeps
+        return halving
 
     def sweep(self, root_visits: Int[Array, ""]) -> Int[Array, ""]:
         """Which sweep is under way. It visits the edges that have had this many visits."""
-        phases = [jax.tree.map(lambda x, i=i: x[i], self) for i in range(len(self.start))]
-        now = phases[0]
-        for phase in phases[1:]:
-            now = where_rows(phase.start <= root_visits, phase, now)
-        return now.earlier_sweeps + lax.div(root_visits - now.start, now.candidates)
+        now, *later = zip(*self)
+        for phase in later:
+            now = where_rows(phase[0] <= root_visits, phase, now)
+        start, candidates, earlier_sweeps = now
+        return earlier_sweeps + lax.div(root_visits - start, candidates)
 
 
 @jax.tree_util.register_dataclass
@@ -67,35 +71,52 @@ class GumbelRule:
         sigma: Puts returns on the scale of logits.
         noise: The Gumbel noise of the root's edges, or before `start`, perhaps only its scale.
         most_considered: Candidates at the root.
+        least_considered: If given, only this many need be. The others are candidates as far as
+            they have at least half of an even share of the prior.
         resample: Whether `1 / sqrt(visits)` of a node's visits follow its prior, below the root.
             The improved policy never returns to an action that looked bad once, which with chance
             may have been bad luck.
-        halving: Set by `start`.
-        earlier_visits: What the root's edges had before this search, which halving does not count.
+        begun: Set by `start`. Halving does not count the visits that the root's edges had then.
+        halving: Set by `start`, unless it depends on the root's prior.
     """
 
     sigma: QTransform
     noise: Float[Array, "*K"]
     most_considered: int = dataclasses.field(metadata=_STATIC)
+    least_considered: int | None = dataclasses.field(default=None, metadata=_STATIC)
     resample: bool = dataclasses.field(default=False, metadata=_STATIC)
-    halving: Any = None
-    earlier_visits: Any = None
+    begun: Any = None
+    halving: Halving | None = None
     scores_keep_order: ClassVar[bool] = True
 
     def start(self, start: Start) -> "GumbelRule":
         noise = self.noise if self.noise.ndim else self.noise * gumbel_noise(start.key, start.legal)
-        halving = Halving.of(start, min(self.most_considered, len(start.legal)))
-        return dataclasses.replace(self, noise=noise, halving=halving, earlier_visits=start.visits)
+        most, halving = min(self.most_considered, len(start.legal)), None
+        if most <= (self.least_considered or most):
+            halving = Halving.of(start, start.legal.sum(dtype=jnp.int32), most)
+        begun = start._replace(key=None, legal=None)
+        return dataclasses.replace(self, noise=noise, begun=begun, halving=halving)
+
+    def _halving(self, root: Node) -> Halving:
+        if self.halving is not None:
+            return self.halving
+        legal = root.legal.sum(dtype=jnp.int32)
+        plausible = (root.prior * legal.astype(jnp.float32) >= 0.5).sum(dtype=jnp.int32)
+        count = jnp.maximum(plausible, jnp.minimum(legal, self.least_considered or 1))
+        return Halving.of(self.begun, count, min(self.most_considered, root.num_edges))
+
+    @property
+    def root_width(self) -> int | None:
+        return None if self.halving is None else self.most_considered
 
     def _among(self, root: Node, visits: Int[Array, ""]) -> Float[Array, "K"]:
         """`gumbel + logit + sigma(Q)` of the edges with this many visits in this search."""
-        eligible = root.legal & (root.visits - root.listed(self.earlier_visits) == visits)
-        return jnp.where(
-            eligible, root.listed(self.noise) + (_logits(root) + self.sigma(root)), -jnp.inf
-        )
+        eligible = root.legal & (root.visits - root.listed(self.begun.visits) == visits)
+        scores = root.listed(self.noise) + (_logits(root) + self.sigma(root))
+        return jnp.where(eligible, scores, -jnp.inf)
 
     def score_root(self, root: Node) -> Float[Array, "K"]:
-        return self._among(root, self.halving.sweep(root.total_visits))
+        return self._among(root, self._halving(root).sweep(root.total_visits))
 
     def score(self, node: Node) -> Float[Array, "K"]:
         """The improved policy less each edge's share of the visits (equation 14)."""
@@ -115,7 +136,7 @@ class GumbelRule:
 
     def decide(self, root: Node) -> tuple[Int[Array, ""], Float[Array, "K"]]:
         """The edge that won the halving, and the improved policy (equation 11)."""
-        finalists = self._among(root, (root.visits - self.earlier_visits).max())
+        finalists = self._among(root, (root.visits - self.begun.visits).max())
         policy = masked_softmax(_logits(root) + self.sigma(root), root.legal)
         return jnp.argmax(finalists).astype(jnp.int32), policy
 
@@ -127,13 +148,15 @@ def gumbel(
     key: Array,
     *,
     num_simulations: int,
-    max_considered_actions: int = 16,
+    max_considered_actions: int | None = None,
     gumbel_scale: ArrayLike = 1.0,
     value_scale: ArrayLike = 0.1,
     maxvisit_init: ArrayLike = 50.0,
     max_actions: int | None = None,
     truncate: str = "prior",
     capacity: int | None = None,
+    max_depth: int | None = None,
+    budget: ArrayLike | None = None,
 ) -> SearchResult:
     """Searches as in Gumbel AlphaZero (Danihelka et al., 2022), which suits small budgets.
 
@@ -149,27 +172,41 @@ def gumbel(
         roots: States of any batch shape, or a `Tree` to continue.
         key: One key, or one a root.
         num_simulations: New simulations a root. A new root's own evaluation is one of them.
-        max_considered_actions: Candidates at the root.
+        max_considered_actions: Candidates at the root. None is 16, or more where the prior favours
+            more moves and the budget can try them all.
         gumbel_scale: The size of the noise. 0 plays without any.
         value_scale: See `sigma` above.
         maxvisit_init: See `sigma` above.
         max_actions: Edges stored a node. None cuts nothing.
         truncate: Keep the highest logits ("prior"), or the lowest ids ("prefix").
-        capacity: Nodes a tree, as in `puct`.
+        capacity: Nodes a tree, as in `mcts`.
+        max_depth: As in `mcts`.
+        budget: As in `mcts`.
 
     Returns:
         A result whose `action` won the halving, and whose `policy` is
         `softmax(logit + sigma(Q))`.
+
+    Example:
+        >>> game, key = jaxmcts.games.ConnectFour(), jax.random.key(0)
+        >>> root = functools.reduce(game.step, [0, 6, 0, 6, 0, 5], game.init(key))
+        >>> result = jaxmcts.gumbel(game, jaxmcts.uniform_evaluator(game), root, key,
+        ...                         num_simulations=32, gumbel_scale=0)
+        >>> int(result.action)
+        0
     """
-    considered = count_option("max_considered_actions", max_considered_actions)
+    if max_considered_actions is None:  # The first sweep may take up to half of the budget.
+        most, least = max(count_option("num_simulations", num_simulations) // 2, _PAPER), _PAPER
+    else:
+        most, least = count_option("max_considered_actions", max_considered_actions), None
     options = dict(gumbel_scale=gumbel_scale, value_scale=value_scale, maxvisit_init=maxvisit_init)
     for name, value in options.items():
         check_range(name, value)
 
     def rules_for(batch: Batch) -> GumbelRule:
         scale, *settings = (batch.option(name, value) for name, value in options.items())
-        sigma = CompletedQ(settings[0], settings[1], batch.option("epsilon", 1e-8))
-        return GumbelRule(sigma, scale, considered, extras(game).is_chance is not None)
+        sigma = CompletedQ(settings[0], settings[1], batch.option("epsilon", 0.0))
+        return GumbelRule(sigma, scale, most, least, extras(game).is_chance is not None)
 
     return search_by_rule(
         *(game, evaluate, roots, key, rules_for),
@@ -177,4 +214,6 @@ def gumbel(
         max_actions=max_actions,
         truncate=truncate,
         capacity=capacity,
+        max_depth=max_depth,
+        budget=budget,
     )

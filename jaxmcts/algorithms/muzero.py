@@ -46,7 +46,7 @@ class AfterstateRule:
     scores_keep_order: ClassVar[bool] = False
 
     def score(self, node: Node) -> Float[Array, "K"]:
-        by_rule = self.decisions.score(dataclasses.replace(node, num_edges=self.num_actions))
+        by_rule = self.decisions.score(node.replace(num_edges=self.num_actions))
         by_chance = node.prior / (node.visits.astype(jnp.float32) + 1)
         return jnp.where(node.edge_index < self.num_actions, by_rule, by_chance)
 

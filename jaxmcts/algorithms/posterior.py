@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcts.arrays import normalized
+from jaxmcts.allocator import Branching
+from jaxmcts.arrays import at_least_rounding, normalized
 from jaxmcts.platforms import Platform, for_platform
+from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Bool, Float
 
 Posterior = Callable[[Float[Array, "K"], Float[Array, "K"], Float[Array, ""]], Float[Array, "K"]]
@@ -17,6 +19,7 @@ Posterior = Callable[[Float[Array, "K"], Float[Array, "K"], Float[Array, ""]], F
 `prior` sums to 1 and is 0 on actions to leave out. The search normalises the weights.
 """
 
+_SLACK, _STANDARD_ERRORS = 0.25, 2.0  # In deviations, by which a move may be below the mean.
 _STEPS = 8
 _TOLERANCE = 2e-6
 _LEAST = 1e-20  # Smaller priors count as 0, since float32 could not hold the steps below.
@@ -90,20 +93,40 @@ class Weighing:
     Attributes:
         c_puct: The scale.
         posterior: Weighs the edges.
-        by_span: Whether `c_puct` is in units of the span of each node's returns.
+        scale: What `c_puct` is in units of: the "values" themselves, the "span" of a node's
+            Q-values, or the "deviation" of the returns.
     """
 
     c_puct: Float[Array, ""]
     posterior: Posterior = dataclasses.field(metadata={"static": True})
-    by_span: bool = dataclasses.field(default=False, metadata={"static": True})
+    scale: str = dataclasses.field(default="values", metadata={"static": True})
 
-    def unit(self, q: Float[Array, "K"], counted: Bool[Array, "K"]) -> Float[Array, ""]:
+    def unit(
+        self, node: Branching, q: Float[Array, "K"], counted: Bool[Array, "K"]
+    ) -> Float[Array, ""]:
         """The scale at a node whose counted edges have these returns."""
-        if not self.by_span:
+        if self.scale == "values":
             return self.c_puct
+        if self.scale == "deviation":
+            # The root's spread steadies that of a node with few visits, once a round has found it.
+            at_root = jnp.where(node.root_variance > 0, node.root_variance, node.variance)
+            deviation = jnp.sqrt((node.variance + at_root) / 2)
+            return self.c_puct * at_least_rounding(deviation, node.value)
         low, high = jnp.where(counted, q, 1e37).min(), jnp.where(counted, q, -1e37).max()
         # Returns that differ only by rounding stay equal.
         return self.c_puct * jnp.maximum(high - low, 1e-4 * jnp.maximum(abs(low), abs(high)))
+
+    def final_policy(self, root: Node, policy: Float[Array, "K"]) -> Float[Array, "K"]:
+        """By default, the root's posterior without the moves that are clearly below its mean.
+
+        Many good moves share their weight, so a bad one with a high prior may outweigh each.
+        """
+        if self.scale != "deviation":
+            return policy
+        advantage = jnp.where(root.visits > 0, (root.q_value - root.value) / root.deviation, 0)
+        error = lax.rsqrt(jnp.maximum(root.visits, 1).astype(jnp.float32))
+        upper_bound = advantage + _SLACK + jnp.where(root.is_exact, 0, _STANDARD_ERRORS * error)
+        return normalized(jnp.where(upper_bound >= (policy * advantage).sum(), policy, 0))
 
     def __call__(self, prior: Array, q: Array, lam: Array) -> Float[Array, "K"]:
         """The posterior's weights over the edges that have any prior."""

@@ -12,7 +12,7 @@ from jaxmcts.shapes import Array, Float
 
 _TINY = float(np.finfo(np.float32).tiny)
 _LEAST = 1e-30
-_ROUNDING = 1e-5  # Means of equal returns may differ by this share, which is not to be stretched.
+_ROUNDING = 2.0**-21  # Means of equal returns may differ by this share, which is not stretched.
 
 
 class QTransform(Protocol):

@@ -19,7 +19,11 @@ from jaxmcts.game import Game, extras
 from jaxmcts.leaves import Evaluator
 from jaxmcts.mcts import search_by_allocator
 from jaxmcts.result import SearchResult
+from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Float, Int
+
+# The default `c_puct`, in standard deviations of the returns. Fitted on Connect-4 and Othello.
+_DEVIATIONS, _ADAPTIVE_DEVIATIONS = 3.8, 2.1
 
 
 @jax.tree_util.register_dataclass
@@ -53,11 +57,14 @@ class PaperAllocator:
     def combine(self, node: Branching) -> Summary:
         """Steps 5 and 6. A chance node takes the mean over its sample instead."""
         spent = node.visits.sum()
-        lam = self.weigh.unit(node.q_value, node.tried) * lax.rsqrt(jnp.maximum(spent, 1))
+        lam = self.weigh.unit(node, node.q_value, node.tried) * lax.rsqrt(jnp.maximum(spent, 1))
         weights = self.weigh(jnp.where(node.tried, node.prior, 0), node.q_value, lam)
         weights = jnp.where(node.is_chance, node.visits, weights)
         mean = weighted_mean(weights, node.returns)
         return Summary(normalized(weights), with_estimate(mean, node.estimate, spent))
+
+    def decide(self, root: Node, policy: Float[Array, "K"]) -> Float[Array, "K"]:
+        return self.weigh.final_policy(root, policy)
 
 
 def allocator_for(weigh: Weighing, rounds: int, max_return: float | None = None) -> Allocator:
@@ -72,7 +79,7 @@ def rmcts(
     key: Array,
     *,
     num_simulations: int,
-    c_puct: ArrayLike = 1.0,
+    c_puct: ArrayLike | None = None,
     rounds: int = 1,
     posterior: Posterior = regularized_posterior,
     max_actions: int | None = None,
@@ -82,6 +89,7 @@ def rmcts(
     dirichlet_alpha: ArrayLike | None = None,
     skip_repeats: bool = True,
     chunk_sizes: Sequence[int] | None = None,
+    budget: ArrayLike | None = None,
 ) -> SearchResult:
     """Searches by RMCTS (Frankston and Howard, arXiv 2601.01301).
 
@@ -96,7 +104,8 @@ def rmcts(
         roots: States of any batch shape.
         key: One key, or one a root.
         num_simulations: The budget of each root, its own evaluation included.
-        c_puct: The posterior's `lam` is `c_puct / sqrt(visits)`, on the scale of the values.
+        c_puct: The posterior's `lam` is `c_puct / sqrt(visits)`, on the scale of the values. None
+            takes it from the spread of the returns, and drops moves that are clearly worse.
         rounds: Parts in which the budget is spent, each where the earlier ones found good
             returns, and each in about one evaluator call. 1 is the paper's algorithm, and 27
             is as strong as PUCT. With more than 1, exact wins and losses are proven.
@@ -110,16 +119,28 @@ def rmcts(
             `position_key` and the evaluator does not read `leaves.key`. Results do not change.
         chunk_sizes: The row counts with which the evaluator may be called, each compiled once.
             None suits the device. Results do not change.
+        budget: As in `mcts`.
 
     Returns:
         A result whose `policy` is the root's posterior.
+
+    Example:
+        >>> game, key = jaxmcts.games.ConnectFour(), jax.random.key(0)
+        >>> root = functools.reduce(game.step, [0, 6, 0, 6, 0, 5], game.init(key))
+        >>> result = jaxmcts.rmcts(game, jaxmcts.uniform_evaluator(game), root, key,
+        ...                        num_simulations=256, rounds=8)
+        >>> int(result.action), float(result.value)
+        (0, 1.0)
     """
     num_simulations = count_option("num_simulations", num_simulations)
     rounds = min(count_option("rounds", rounds), num_simulations)
+    scale = "deviation" if c_puct is None else "values"
+    if c_puct is None:
+        c_puct = _DEVIATIONS if rounds == 1 else _ADAPTIVE_DEVIATIONS
     check_range("c_puct", c_puct)
 
     def allocators_for(batch: Batch) -> Allocator:
-        weigh = Weighing(batch.option("c_puct", c_puct), posterior)
+        weigh = Weighing(batch.option("c_puct", c_puct), posterior, scale)
         return allocator_for(weigh, rounds, extras(game).max_return)
 
     return search_by_allocator(
@@ -132,4 +153,5 @@ def rmcts(
         dirichlet_alpha=dirichlet_alpha,
         skip_repeats=skip_repeats,
         chunk_sizes=chunk_option(chunk_sizes),
+        budget=budget,
     )

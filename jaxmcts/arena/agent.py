@@ -6,34 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jaxmcts
 from jaxmcts.batch import Batch
 from jaxmcts.checks import count_option
 from jaxmcts.game import Game, State, extras
 from jaxmcts.leaves import Evaluator
+from jaxmcts.mcts import as_search
 from jaxmcts.models.game import GameModel
+from jaxmcts.pytrees import join_arrays, split_arrays
 from jaxmcts.result import SearchResult, draw_edge
+from jaxmcts.rule import Rule
 from jaxmcts.shapes import Array, Int, Key
-
-
-class _Same:
-    """Makes anything a static argument of `jit`: by value if it has a hash, else by identity."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self._key = (type(value), value)
-        try:
-            hash(self._key)
-        except TypeError:
-            self._key = (type(value), id(value))
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._key == other._key
 
 
 @jax.tree_util.register_pytree_node_class
@@ -45,8 +29,9 @@ class Agent:
     `jax.tree_util.Partial(apply, params)`. What a plain function closes over is compiled in.
 
     Args:
-        search: `jaxmcts.puct`, `rmcts`, `gumbel` or a function like them. None plays the
-            evaluator's own policy, and takes only `temperature`, `max_actions` and `truncate`.
+        search: `jaxmcts.puct`, `rmcts`, `gumbel`, a function like them, or a rule for `mcts`. None
+            plays the evaluator's own policy, and takes only `temperature`, `max_actions` and
+            `truncate`.
         evaluate: `leaves -> (logits, value)`. With neither, the agent moves at random.
         batch_size: Positions in one search. None suits the device and the number of games. With
             1, a match counts the evaluator calls that a single root needs.
@@ -56,14 +41,14 @@ class Agent:
 
     def __init__(
         self,
-        search: Callable[..., SearchResult] | None,
+        search: Callable[..., Any] | Rule | None,
         evaluate: Evaluator | None,
         *,
         batch_size: int | None = None,
         num_worlds: int = 4,
         **options: Any,
     ) -> None:
-        if evaluate is None and (search or options):
+        if evaluate is None and (search is not None or options):
             raise ValueError("an agent without an evaluator moves at random: it takes no search")
         if batch_size is not None:
             count_option("batch_size", batch_size)
@@ -74,14 +59,12 @@ class Agent:
         self.batch_size, self.num_worlds = batch_size, count_option("num_worlds", num_worlds)
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
-        leaves, structure = jax.tree.flatten(vars(self))
-        static = [None if isinstance(x, jax.Array | np.ndarray) else _Same(x) for x in leaves]
-        return [x for x, same in zip(leaves, static) if same is None], (structure, tuple(static))
+        return split_arrays(vars(self))
 
     @classmethod
-    def tree_unflatten(cls, fixed: Any, arrays: Any) -> "Agent":
-        (structure, static), arrays, agent = fixed, iter(arrays), cls.__new__(cls)
-        vars(agent).update(structure.unflatten([x.value if x else next(arrays) for x in static]))
+    def tree_unflatten(cls, rest: Any, arrays: Any) -> "Agent":
+        agent = cls.__new__(cls)
+        vars(agent).update(join_arrays(arrays, rest))
         return agent
 
     def think(self, game: Game, states: State, key: Array) -> SearchResult:
@@ -90,7 +73,7 @@ class Agent:
             raise ValueError("this agent has no search")
         view = extras(game).view
         if view is None:
-            return self.search(game, self.evaluate, states, key, **self.options)
+            return as_search(self.search)(game, self.evaluate, states, key, **self.options)
         views = jax.vmap(lambda state: view(state, game.to_play(state)))(states)
         return jaxmcts.belief_search(
             self.search, game, self.evaluate, views, key, num_worlds=self.num_worlds, **self.options

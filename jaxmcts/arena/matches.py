@@ -99,10 +99,12 @@ def match(
     def pair(values: np.ndarray) -> Any:
         return tuple(values.tolist())
 
+    payoffs = np.asarray(table.payoff, float).reshape(groups, seats, -1)
     return MatchResult(
-        *outcomes(np.asarray(table.payoff, float).reshape(groups, seats, -1)),
+        *outcomes(payoffs),
         evaluator_calls=pair(calls / np.maximum(searches, 1)),
         moves=pair(moves),
         searched=pair(searches * sizes),
         unfinished=int((mover >= 0).sum()),
+        payoffs=payoffs,
     )

@@ -24,7 +24,8 @@ class MatchResult:
     scores: Float[np.ndarray, "openings seats"]
     """1 for a win and 0.5 for a draw. With more players, the mean against each other seat."""
     margins: Float[np.ndarray, "openings seats"]
-    """The payoff. With one player, less the second agent's; with three or more, less the mean."""
+    """The payoff. With one player, or two that are not zero-sum, less the second agent's in the
+    same seat; with three or more, less the mean."""
     evaluator_calls: tuple[float, float]
     """Each agent's mean calls a search. A search's `batch_size` positions share them."""
     moves: tuple[int, int]
@@ -33,6 +34,8 @@ class MatchResult:
     """The positions that each agent searched, with those that only filled a batch."""
     unfinished: int
     """Games stopped at `max_moves`, and scored by their rewards until then."""
+    payoffs: Float[np.ndarray, "openings seats P"] | None = None
+    """Each game's summed rewards, by player id."""
 
     @property
     def num_games(self) -> int:
@@ -88,5 +91,10 @@ def outcomes(payoff: Float[np.ndarray, "openings seats P"]) -> tuple[np.ndarray,
     if players == 1:
         margins = np.repeat(payoff[:, 0] - payoff[:, 1], 2, axis=1)
         return 0.5 + np.sign(margins) / 2, margins
+    if players == 2 and not np.allclose(payoff[..., 0], -payoff[..., 1], atol=0):
+        # The other player's loss is no gain, so each agent is measured against the other's payoff
+        # in the same seat.
+        own, other = (np.diagonal(x, axis1=1, axis2=2) for x in (payoff, payoff[:, ::-1]))
+        return 0.5 + np.sign(own - other) / 2, own - other
     leads = np.diagonal(payoff, axis1=1, axis2=2)[..., None] - payoff
     return 0.5 + np.sign(leads).sum(-1) / (2 * (players - 1)), leads.mean(-1)

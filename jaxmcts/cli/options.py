@@ -77,7 +77,12 @@ def add_engine(parser: argparse.ArgumentParser, searches: tuple[str, ...] = (*SE
         " (default: the game's shipped network, or rollouts if it has none)",
     )
     add("--rounds", type=count, metavar="N", help="rmcts spends its budget in this many parts")
-    add("--c-puct", type=float, metavar="C", help="the weight of exploration, in puct and rmcts")
+    add(
+        "--c-puct",
+        type=float,
+        metavar="C",
+        help="the weight of exploration (default: from the values)",
+    )
     add("--leaves-per-call", type=count, metavar="N", help="puct's leaves in one network call")
     add("--max-actions", type=count, metavar="N", help="the most actions that a node keeps")
     add("--temperature", type=float, metavar="T", help="above 0, moves are drawn from the policy")

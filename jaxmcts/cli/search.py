@@ -10,7 +10,7 @@ from jaxmcts.cli.position import analyse, replay
 from jaxmcts.game import extras
 from jaxmcts.games import load_game
 from jaxmcts.tree import CHANCE
-from jaxmcts.view import board_text, nodes_along
+from jaxmcts.view import board_text, nodes_along, verdict
 
 _ROWS = 10
 
@@ -33,6 +33,9 @@ def run(args: argparse.Namespace) -> None:
             break
         variation.append(name(reply))
     board = board_text(game, position.state)
+    # Under fog the tree is one sampled world's, and proves nothing of the real one.
+    moves = [] if extras(game).view else np.flatnonzero(tree.parent == 0).tolist()
+    verdicts = {int(tree.action[node]): verdict(game, tree, node) for node in moves}
     if args.json:
         answer = {
             "action": action,
@@ -41,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
             "policy": result.policy.tolist(),
             "q_value": result.q_value.tolist(),
             "visit_count": result.visit_count.tolist(),
+            "proven": [bool(verdicts.get(a)) for a in range(game.num_actions)],
             "principal_variation": variation,
             "to_play": int(position.mover),
             "board": board,
@@ -51,16 +55,19 @@ def run(args: argparse.Namespace) -> None:
         return
     legal = np.flatnonzero(position.legal).tolist()
     legal.sort(key=lambda a: (a != action, -result.policy[a]))
+    # Three decimals, unless they would hide every value.
+    form = "+.2e" if 0 < abs(result.q_value).max() < 0.005 else "+.3f"
     width = max(4, *(len(name(a)) for a in legal[:_ROWS]))
     if board:
         print(board, end="\n\n")
     print(f"Best move  {name(action)}")
-    print(f"Value      {result.value:+.3f} for the player to move")
+    print(f"Value      {result.value:{form}} for the player to move")
     print(f"Line       {' '.join(variation)}")
     print(f"Search     {options.describe_engine(game, args)}")
     print(f"\n{'move':{width}}  policy  visits   value")
     for a in legal[:_ROWS]:
-        value = f"{result.q_value[a]:+.3f}" if result.visit_count[a] else "-"
-        print(f"{name(a):{width}}  {result.policy[a]:6.1%}  {result.visit_count[a]:6}  {value:>6}")
+        value = format(result.q_value[a], form) if result.visit_count[a] else "-"
+        row = f"{name(a):{width}}  {result.policy[a]:6.1%}  {result.visit_count[a]:6}  {value:>6}"
+        print(f"{row}  {verdicts.get(a, '')}".rstrip())
     if len(legal) > _ROWS:
         print(f"and {len(legal) - _ROWS} more, with {result.policy[legal[_ROWS:]].sum():.1%}")

@@ -49,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flags, text = [f"--{field.name.replace('_', '-')}"], field.metadata["help"]
         if field.name == "search_options":
             add(*flags, type=_search_options, nargs="+", action="extend", metavar="K=V", help=text)
+        elif field.type is bool:
+            add(*flags, action=argparse.BooleanOptionalAction, help=text)
         else:
             flags += ["--simulations", "-n"] * (field.name == "num_simulations")
             metavar = {int: "N", float: "X"}.get(field.type, "NAME")  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from jaxmcts.conformance.facts import check_facts, facts_of
 from jaxmcts.conformance.members import ConformanceError, check_members, check_shapes
 from jaxmcts.conformance.optional import optional_checks
 from jaxmcts.game import Game
+from jaxmcts.models.foresight import foresight
 
 __all__ = ["ConformanceError", "GameReport", "check_game"]
 
@@ -45,6 +46,8 @@ def check_game(
         raise ValueError(f"num_games and max_steps must be positive, got {num_games}, {max_steps}")
     optional = check_members(game)
     check_shapes(game, optional)
+    if reason := foresight(game, jax.eval_shape(game.init, jax.random.key(0))):
+        raise ConformanceError(reason)
 
     init_key, world_key = jax.random.split(jax.random.key(seed))
     rng = np.random.default_rng(seed)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcts.game import Extras, Game, State
+from jaxmcts.game import Extras, Game, State, extras
 
 
 class Facts(NamedTuple):
@@ -63,9 +63,9 @@ def check_facts(game: Game, facts: Facts, require: Require) -> None:
     require(over | chance | facts.legal_actions.any(1), "a live state has no legal action")
     require(finite(facts.rewards), "rewards must be finite")
     require(finite(facts.observe), "observe must be finite")
-    if game.num_players == 2:
-        balanced = np.isclose(facts.rewards[:, 0], -facts.rewards[:, 1])
-        require(balanced, "two players' rewards must be zero-sum")
+    if game.num_players == 2 and extras(game).zero_sum:
+        balanced = np.isclose(facts.rewards[:, 0], -facts.rewards[:, 1], atol=0)
+        require(balanced, "the game declares zero_sum, so its rewards must be zero-sum")
     require(~(over & chance), "is_chance must be false at a terminal state")
     proper = (odds >= 0).all(1) & np.isclose(odds.sum(1), 1, atol=1e-4)
     require(~chance | proper, "chance_probabilities must be non-negative and sum to 1")

@@ -20,14 +20,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcts.allocator import Allocator, Branching, with_estimate
+from jaxmcts.allocator import Allocator, Branching, Summary, with_estimate
 from jaxmcts.engine.queues import Nodes, Outcome, Queue, Work
 from jaxmcts.engine.repeats import first_occurrence, nothing_seen
 from jaxmcts.hashing import mix_bits, unit_interval
 from jaxmcts.noise import RootNoise, noisy_prior
 from jaxmcts.platforms import Platform
 from jaxmcts.shapes import Array, Float, Int, Key, UInt
-from jaxmcts.tree import CHANCE, PROVEN, TERMINAL, Arrival, Evaluation, Tree, has, own_value
+from jaxmcts.tree import (
+    CHANCE,
+    PROVEN,
+    TERMINAL,
+    TRUNCATED,
+    Arrival,
+    Evaluation,
+    Tree,
+    has,
+    own_value,
+)
 from jaxmcts.xla import chunks, loops
 from jaxmcts.xla.encodings import Packed
 from jaxmcts.xla.indexing import On, read, read_children, write
@@ -57,14 +67,22 @@ def systematic_shares(
     return points_below(ends) - points_below(ends - units)
 
 
-def _with_value(work: Work, row: Array, value: Array, proof: Any, on: On) -> Work:
+def _with_value(work: Work, row: Array, value: Array, variance: Array, proof: Any, on: On) -> Work:
     """Sets a node's value, and the return of the edge that leads to it."""
     node = read(work.nodes.arrival, row)
     edge_return = node.reward + node.discount[..., None] * value
-    outcome = Outcome(value, edge_return, node.flags & TERMINAL | proof)
+    outcome = Outcome(
+        value, edge_return, node.discount**2 * variance, node.flags & TERMINAL | proof
+    )
     return work._replace(
         nodes=work.nodes._replace(outcome=write(work.nodes.outcome, (row,), outcome, on))
     )
+
+
+def _summarize(allocator: Allocator, node: Branching) -> tuple[Summary, Array, Array]:
+    """The allocator's summary, the visits below the node, and the variance of its returns."""
+    summary, below = allocator.combine(node), node.visits.astype(jnp.int32).sum(dtype=jnp.int32)
+    return summary, below, jnp.where(summary.is_proven, 0, node.variance)
 
 
 def _put(work: Work, row: Array, on: On, **fields: Any) -> Work:
@@ -87,7 +105,8 @@ class BreadthFirst:
         chance: Whether the trees can hold chance nodes.
         keys: One a root.
         seeds: The keys' seeds.
-        capacity: `N`, which is also each root's budget.
+        capacity: `N`.
+        budget: Each root's simulations, up to `N`.
     """
 
     platform: Platform
@@ -101,6 +120,7 @@ class BreadthFirst:
     keys: Key[Array, "T"]
     seeds: UInt[Array, "T"]
     capacity: int
+    budget: Int[Array, "T"]
 
     @property
     def _block_size(self) -> int:
@@ -120,7 +140,7 @@ class BreadthFirst:
         t, node = self._locate(row)
         child, prior, visits = read((nodes.child, nodes.prior, nodes.visits), row)
         below = read_children((nodes.visits, nodes.outcome), row - node, child.astype(jnp.int32))
-        arrival, (estimate, _), outcome = read(
+        arrival, (estimate, faults), outcome = read(
             (nodes.arrival, nodes.evaluation, nodes.outcome), row
         )
         view = Branching(
@@ -129,6 +149,10 @@ class BreadthFirst:
             returns=below[1].edge_return,
             q_value=own_value(below[1].edge_return, arrival.player[..., None]),
             is_exact=below[1].flags != 0,
+            variances=below[1].variance,
+            is_complete=((prior < 0) | (below[1].flags != 0)).all(-1) & ~has(faults, TRUNCATED),
+            root_variance=read(nodes.outcome, row - node).variance,
+            own_estimate=own_value(estimate, arrival.player),
             total_visits=visits.astype(jnp.float32),
             value=own_value(outcome.value, arrival.player),
             estimate=estimate,
@@ -274,7 +298,7 @@ class BreadthFirst:
         (value, _), visits, arrival = read((nodes.evaluation, nodes.visits, nodes.arrival), row)
         has_budget = on & (visits > 1) & ~has(arrival.flags, TERMINAL)
         work = work._replace(to_split=work.to_split.push((row, visits - 1), has_budget))
-        return _with_value(work, row, value, 0, on)
+        return _with_value(work, row, value, jnp.zeros_like(value[..., 0]), 0, on)
 
     def _evaluated(self, work: Work) -> Int[Array, ""]:
         """How many of `created` come before the first that waits for its state or evaluation."""
@@ -310,28 +334,28 @@ class BreadthFirst:
         t, node = self._locate(row)
 
         def by_allocator(work: Work, on: On) -> Work:
-            summary, below = self._ask(
-                lambda a, view: (
-                    a.combine(view),
-                    view.visits.astype(jnp.int32).sum(dtype=jnp.int32),
-                ),
-                work.nodes,
-                row,
-            )
+            summary, below, variance = self._ask(_summarize, work.nodes, row)
             on &= below > 0
             if self.allocator.rounds > 1:  # What was offered and came back does not count.
                 work = _put(work, row, on, visits=below + 1)
             work = work._replace(policy=write(work.policy, (t,), summary.policy, on & (node == 0)))
-            return _with_value(work, row, summary.value, jnp.int32(summary.is_proven) * PROVEN, on)
+            return _with_value(
+                work, row, summary.value, variance, jnp.int32(summary.is_proven) * PROVEN, on
+            )
 
         if work.last_child is None:
             return by_allocator(work, on)
         # Most nodes have one child, whose return needs no weighing. A CPU can skip that work.
         child_row = row - node + read(work.last_child, place)
         visits, child = read((work.nodes.visits, work.nodes.outcome), child_row)
-        value = with_estimate(child.edge_return, read(work.nodes.evaluation, row)[0], visits)
+        (estimate, _), arrival = read((work.nodes.evaluation, work.nodes.arrival), row)
+        value, count = with_estimate(child.edge_return, estimate, visits), visits.astype("float32")
+        miss = own_value(child.edge_return - estimate, arrival.player)
+        variance = (child.variance + miss**2 / (count + 1)) * (count / (count + 1))
         is_only = (visits == budget) & (node > 0)
-        work = loops.when(is_only, lambda work, on: _with_value(work, row, value, 0, on), work)
+        work = loops.when(
+            is_only, lambda work, on: _with_value(work, row, value, variance, 0, on), work
+        )
         return loops.when(~is_only, by_allocator, work)
 
     def _combine_block(self, work: Work) -> Work:
@@ -356,7 +380,7 @@ class BreadthFirst:
         if self.position_key is not None:
             root = jax.tree.map(lambda x: x[0, 0], tree.state)
             seen = nothing_seen(len(places), len(jax.eval_shape(self.position_key, root)))
-        visits = tree.visits.at[:, 0].set(self.allocator.accept(jnp.int32(self.capacity), zero))
+        visits = tree.visits.at[:, 0].set(self.allocator.accept(self.budget, zero))
         notes_last_child = self.platform is Platform.CPU and self.allocator.rounds == 1
         work = Work(
             nodes=Nodes.of(tree._replace(visits=visits)),
@@ -383,7 +407,7 @@ class BreadthFirst:
             (round, work), place = carry, lax.iota(jnp.int32, count)
             roots = place * self.capacity
             visits, arrival = read((work.nodes.visits, work.nodes.arrival), roots)
-            budget = self.allocator.offer(self.capacity - visits, round)
+            budget = self.allocator.offer(self.budget - visits, round)
             budget = jnp.where(has(arrival.flags, TERMINAL), 0, budget)
             items = write(work.to_split.items, (place,), (roots, budget))
             # The first round only evaluates the roots.

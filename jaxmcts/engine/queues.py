@@ -46,6 +46,8 @@ class Outcome(NamedTuple):
     value: Float[Array, "... V"]
     edge_return: Float[Array, "... V"]
     """The return of the edge that leads to the node."""
+    variance: Float[Array, "..."]
+    """Of that return, over the node's simulations."""
     flags: Int[Array, "..."]
     """`TERMINAL` or `PROVEN` where that is exact."""
 
@@ -80,7 +82,7 @@ class Nodes(NamedTuple):
             Packed.of((rows.parent, rows.action)),
             Packed.of(Arrival(None, rows.reward, rows.discount, rows.player, rows.flags)),
             Packed.of((values, flags)),
-            Packed.of(Outcome(values, values, flags)),
+            Packed.of(Outcome(values, values, rows.estimate, flags)),
             *(rows.prior, rows.action_id, rows.child, rows.visits, tree.size),
         )
 
@@ -107,6 +109,9 @@ class Nodes(NamedTuple):
             child=nodes.child,
             action_id=nodes.action_id,
             size=self.size,
+            squares=visits * outcome.variance / jnp.maximum(arrival.discount**2, 1e-30),
+            mean_return=outcome.edge_return,
+            rounding=jnp.zeros((*shape, 2), jnp.float32),
         )
 
 

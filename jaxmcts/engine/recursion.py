@@ -13,7 +13,7 @@ from jaxmcts.engine.simulation import Spent
 from jaxmcts.hashing import seeds_of
 from jaxmcts.noise import RootNoise, noisy_prior
 from jaxmcts.platforms import Platform, for_platform
-from jaxmcts.shapes import Array, Float, Key
+from jaxmcts.shapes import Array, Float, Int, Key
 from jaxmcts.tree import BY_PRIOR, Arrival, Evaluation, Tree
 from jaxmcts.xla.chunks import default_chunk_sizes
 from jaxmcts.xla.transforms import Captured, capture, fold_vmap, vary
@@ -26,6 +26,7 @@ def recurse(
     allocator: Allocator,
     keys: Key[Array, "T"],
     *,
+    budget: Int[Array, "T"] | None = None,
     noise: RootNoise | None = None,
     chance: bool = False,
     chunk_sizes: Sequence[int] | None = None,
@@ -41,7 +42,8 @@ def recurse(
     def sizes_for(platform: Platform, trees: int) -> Sequence[int]:
         return chunk_sizes or default_chunk_sizes(platform, trees, capacity, allocator.rounds)
 
-    tree, keys = vary((tree, keys), (allocator, noise))
+    budget = jnp.full_like(tree.size, capacity) if budget is None else budget
+    tree, keys, budget = vary((tree, keys, budget), (allocator, noise))
     row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.flags[0, 0], keys[0])
     traced = {platform: sizes_for(platform, len(keys)) for platform in Platform}
     evaluator = capture(evaluate, row, [size for sizes in traced.values() for size in sizes])
@@ -49,7 +51,7 @@ def recurse(
     reads_key = evaluator.reads[2]
 
     def search(platform: Platform, batch: Any, step: Captured, evaluate: Captured) -> Any:
-        tree, allocator, noise, keys = batch
+        tree, allocator, noise, keys, budget = batch
         # Under vmap the batch has grown, and wider chunks are made of several traced ones.
         widest = max(traced[platform])
         sizes = {
@@ -68,6 +70,7 @@ def recurse(
             keys=keys,
             seeds=seeds_of(keys),
             capacity=capacity,
+            budget=budget,
         ).run(tree)
         return work.nodes, work.policy, work.calls, work.rows
 
@@ -75,7 +78,7 @@ def recurse(
         nodes, policy, *counts = for_platform(search, batch, *model)
         return nodes.tree(), policy, *(jnp.broadcast_to(x, len(policy)) for x in counts)
 
-    batch = tree, allocator, noise, keys
+    batch = tree, allocator, noise, keys, budget
     tree, policy, calls, rows = fold_vmap(batched, batch, stepper, evaluator)
     if allocator.rounds == 1:
         tree = tree._replace(flags=tree.flags.at[:, 0].add(BY_PRIOR))

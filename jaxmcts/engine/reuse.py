@@ -8,20 +8,64 @@ import numpy as np
 from jax import lax
 
 from jaxmcts.arrays import where_rows
+from jaxmcts.batch import Batch
 from jaxmcts.checks import count_option
+from jaxmcts.custom_rule import first_of, rules_from
 from jaxmcts.game import Game
 from jaxmcts.models.game import GameModel
+from jaxmcts.rule import is_built_in
 from jaxmcts.shapes import Array, Bool, Int
-from jaxmcts.tree import CHANCE, TERMINAL, Tree, has, init_tree
+from jaxmcts.tree import CHANCE, TERMINAL, Tree, has, init_tree, of_children, with_memory
 from jaxmcts.xla.indexing import read
 from jaxmcts.xla.tables import without_size
 
 
-def new_tree(game: Game, roots: Any, *, capacity: int, max_actions: int | None = None) -> Tree:
-    """Trees that hold only their roots: the first carry of a `scan` that reuses subtrees."""
+def new_tree(
+    game: Game, roots: Any, *, capacity: int, max_actions: int | None = None, rule: Any = None
+) -> Tree:
+    """Trees that hold only their roots: the first carry of a `scan` that reuses subtrees.
+
+    `rule` matters only if it has a memory, for which the trees then make room.
+    """
     model = GameModel(game, max_actions)
     batch, roots = model.flatten_roots(roots)
-    return batch.restore(model.init_tree(roots, count_option("capacity", capacity)))
+    tree = model.init_tree(roots, count_option("capacity", capacity))
+    if rule is not None:
+        tree = with_memory(tree, blank_memory(rules_from(rule, Batch((1,)))))
+    return batch.restore(tree)
+
+
+def blank_memory(rules: Any) -> Any:
+    """An untried edge's memory under the first of these rules, or None if they have none."""
+    return getattr(first_of(rules), "blank_memory", None)
+
+
+def continued(tree: Tree, rules: Any) -> Tree:
+    """Trees that any search has grown, with the statistics that these rules read.
+
+    Raises:
+        ValueError: The rules have a memory that the trees lack.
+    """
+    blank = blank_memory(rules)
+    held = jax.tree.map(lambda table: table.shape[2:], tree.memory)
+    if blank is not None and held != jax.tree.map(np.shape, blank):
+        raise ValueError(
+            "the tree lacks this rule's memory: continue a tree that the same rule has searched,"
+            " or make one with new_tree(..., rule=rule)"
+        )
+    tree = tree._replace(memory=None if blank is None else tree.memory)
+    if is_built_in(rules) and not getattr(rules, "is_scale_free", False):
+        return tree
+    # Where the spread of a node's returns was not kept, that of its edges' means stands in.
+    child = tree.child.astype(jnp.int32)
+    visits, sums = (
+        of_children(x, child).astype(jnp.float32) for x in (tree.visits, tree.return_sum)
+    )
+    value = tree.value_sum / jnp.maximum(tree.visits, 1).astype(jnp.float32)
+    misses = sums / jnp.maximum(visits, 1) - value[..., None]
+    squares = (visits * misses**2).sum(-1) + (tree.estimate - value) ** 2
+    was_kept = (tree.squares > 0).any(1, keepdims=True)
+    return tree._replace(squares=jnp.where(was_kept, tree.squares, squares))
 
 
 def can_play(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Bool[Array, "T"]:
@@ -71,6 +115,7 @@ def move_roots(model: GameModel, tree: Tree, action: Int[Array, "T"]) -> Tree:
     )
     root = model.step(jax.tree.map(lambda x: x[:, 0], tree.state), action)
     blank = without_size(init_tree(root, tree.capacity, model.width, model.compact))
+    blank = blank._replace(memory=jax.tree.map(jnp.zeros_like, tree.memory))
     return where_rows(nodes < size[:, None], moved, blank)._replace(size=jnp.maximum(size, 1))
 
 

@@ -55,11 +55,15 @@ class _Search:
     budget: Int[Array, "T"]
     num_simulations: int
     slots: int
+    has_budgets: bool
 
     @classmethod
-    def of(cls, tree: Tree, expand: Any, keys: Array, count: int, slots: int) -> "_Search":
-        budget = jnp.where(has(tree.flags[:, 0], TERMINAL), 0, jnp.int32(count))
-        return cls(expand, keys, tree.visits[:, 0], budget, count, slots)
+    def of(
+        cls, tree: Tree, expand: Any, keys: Array, count: int, slots: int, budget: Array | None
+    ) -> "_Search":
+        is_over = has(tree.flags[:, 0], TERMINAL)
+        wanted = jnp.where(is_over, 0, jnp.int32(count) if budget is None else budget)
+        return cls(expand, keys, tree.visits[:, 0], wanted, count, slots, budget is not None)
 
     @property
     def may_stall(self) -> bool:
@@ -95,41 +99,45 @@ class _Search:
 
 def simulate(
     tree: Tree,
-    selector: Selector,
+    selector: Any,
     expand: Expand,
     keys: Key[Array, "T"],
     num_simulations: int,
     *,
     used: int,
     slots: int = 1,
+    budget: Int[Array, "T"] | None = None,
 ) -> tuple[Tree, Spent]:
     """Adds `num_simulations` to each live tree that has room.
 
     Args:
         tree: `T` trees.
-        selector: Chooses the edges.
+        selector: Chooses the edges: a `Selector`, or a pytree with the same members.
         expand: Makes the new nodes. Row `t * slots + s` belongs to tree `t`.
         keys: One a tree, from which the leaves' keys are made.
         num_simulations: New simulations a tree.
         used: No tree holds more nodes than this.
         slots: Leaves of each tree in one call of `expand`.
+        budget: Each tree's own simulations, up to `num_simulations`.
     """
-    tree, keys = vary((tree, keys), selector)
+    tree, keys = vary((tree, keys), (selector, budget))
     rows, number = len(keys) * slots, tree.size[0]
     row = jax.tree.map(lambda x: x[0, 0], tree.state), number, keys[0], number
     variants = (True, False) if selector.chance and slots == 1 else (True,)
     captured = [capture(functools.partial(expand, may_loop=x), row, [rows]) for x in variants]
 
     def batched(batch: Any, *captured: Any) -> tuple[Tree, Array, Array]:
-        tree, selector, keys = batch
-        search = _Search.of(tree, dict(zip(variants, captured)), keys, num_simulations, slots)
-        tables = Tables.of(tree, jnp.zeros_like(tree.visits) if slots > 1 else None)
+        tree, selector, keys, budget = batch
+        expands = dict(zip(variants, captured))
+        search = _Search.of(tree, expands, keys, num_simulations, slots, budget)
+        tables = Tables.of(tree, selector.rule, jnp.zeros_like(tree.visits) if slots > 1 else None)
         forest, calls, simulations = run_search(search, selector, tables, used)
         return forest.tables.tree(), jnp.broadcast_to(calls, keys.shape), simulations
 
-    batch = vary(tree, captured), selector, keys
+    batch = vary(tree, captured), selector, keys, budget
     tree, calls, simulations = fold_vmap(batched, batch, *captured, rows_in_order=True)
-    return tree, Spent(calls[0], calls[0] * rows, simulations < num_simulations)
+    is_full = simulations < (num_simulations if budget is None else budget)
+    return tree, Spent(calls[0], calls[0] * rows, is_full)
 
 
 def simulate_in(
@@ -142,12 +150,14 @@ def simulate_in(
 ) -> Tree:
     """`simulate` inside a `fori_loop` of the user's own, which may carry the model's effects."""
     expands = {True: functools.partial(expand, may_loop=True)}
-    search = _Search.of(tree, expands, keys, num_simulations, 1)
+    search = _Search.of(tree, expands, keys, num_simulations, 1, None)
 
     def run(step: Callable[..., Any], forest: Forest, *arguments: Any) -> Any:
         return run_step(step, forest, selector, *arguments)
 
-    start = Progress(portable_forest(Tables.of(tree)), jnp.int32(0), jnp.zeros_like(tree.size))
+    start = Progress(
+        portable_forest(Tables.of(tree, selector.rule)), jnp.int32(0), jnp.zeros_like(tree.size)
+    )
     start = vary(start, (selector, keys))
     end = loop_fn(0, num_simulations, lambda _, p: vary(search.call_by(run, True, p), p), start)
     return end.forest.tables.tree()

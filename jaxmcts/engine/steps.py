@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxmcts.arrays import where_rows
 from jaxmcts.engine.backup import AddVirtualLoss, BackUp, RemoveVirtualLoss
+from jaxmcts.engine.proofs import BackUpWithProofs, Return
 from jaxmcts.shapes import Array, Bool, Int, Key
 from jaxmcts.tree import Arrival, Evaluation, own_value
 from jaxmcts.xla.indexing import read, write
@@ -74,7 +75,7 @@ def select(
     """Fills up to `quota` free slots of each tree with leaves.
 
     A leaf is an unevaluated root, an edge with no node yet, or an edge to a node that cannot be
-    entered: a terminal one, or one at the depth limit. The quota must leave room for new nodes.
+    entered: an exact one, or one at the depth limit. The quota must leave room for new nodes.
     """
     free, several = ~pending.taken, pending.parent.shape[1] > 1
     evaluated = root_visits > 0
@@ -169,22 +170,25 @@ def back_up(
     node, is_new, which, sizes = lax.optimization_barrier(
         (jnp.where(is_new, sizes - 1, pending.node), is_new, which, sizes)
     )
-    # A node at the depth limit takes the model's latest answer, unless slots may share the node.
-    is_stored = which & (pending.node == 0) if several else which
+    is_stored, selector = which & (pending.node == 0), schedule.selector
+    if selector.renews_leaves and not several:
+        is_stored = which
     slots = jax.tree.map(jnp.ravel, (pending.tree, pending, node, is_new, is_stored))
 
     def store(forest: Forest, leaf: Any) -> Forest:
         (t, slot, node, is_new, on), arrival, evaluation = leaf
         tables, parent = forest.tables, jnp.maximum(slot.parent, 0)
+        above = read(tables.facts, tables.row(t, parent))
         facts = Facts(
             reward=arrival.reward,
             discount=arrival.discount,
             player=arrival.player,
-            parent_player=read(tables.facts, tables.row(t, parent)).player,
+            parent_player=above.player,
             flags=arrival.flags | evaluation.flags,
             parent=slot.parent,
             action=_action(tables, t, slot),
             estimate=own_value(evaluation.value, arrival.player),
+            depth=None if above.depth is None else jnp.where(slot.parent < 0, 0, above.depth + 1),
         )
         fields = dict(facts=facts, prior=evaluation.prior, action_id=evaluation.action_id)
         fields |= {} if arrival.state is None else {"state": arrival.state}
@@ -202,6 +206,9 @@ def back_up(
     forest = forest._replace(tables=tables.replace(size=sizes[:, -1]))
     forest = for_each_row(store, forest, (slots, arrival, evaluation))
 
-    value = evaluation.value.reshape(*which.shape, -1)
-    forest = _update_paths(schedule, forest, jnp.where(which, node, -1), BackUp(several), value)
+    value: Any = evaluation.value.reshape(*which.shape, -1)
+    update: Any = BackUp(selector)
+    if getattr(selector.rule, "uses_proofs", False):
+        update, value = BackUpWithProofs(update), Return.of_leaf(value)
+    forest = _update_paths(schedule, forest, jnp.where(which, node, -1), update, value)
     return forest, pending.without(which)

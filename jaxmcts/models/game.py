@@ -13,6 +13,7 @@ from jaxmcts.batch import Batch
 from jaxmcts.checks import check_shape, count_option
 from jaxmcts.game import Extras, Game, State, extras
 from jaxmcts.leaves import Evaluator, Leaves
+from jaxmcts.models.foresight import foresight
 from jaxmcts.models.priors import finite_value, masked_prior
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 from jaxmcts.tree import (
@@ -102,6 +103,12 @@ class GameModel:
         return jax.eval_shape(lambda: self.game.init(jax.random.key(0)))
 
     @property
+    def num_values(self) -> int:
+        """`V`: 1 where player 0's return settles everyone's, and otherwise one for each player."""
+        players = self.game.num_players
+        return 1 if players == 2 and self.extras.zero_sum else players
+
+    @property
     def has_chance(self) -> bool:
         """Whether the game has chance states."""
         return self.extras.is_chance is not None
@@ -143,8 +150,8 @@ class GameModel:
         rewards = check_shape("the game's rewards", rewards, (len(over), players), "[L, P]")
         return Arrival(
             state,
-            rewards[:, :1] if players <= 2 else rewards,
-            jnp.full(len(over), self.extras.discount, jnp.float32),
+            rewards[:, : self.num_values],
+            jnp.where(chance, np.float32(1), np.float32(self.extras.discount)),  # Once a move.
             jax.vmap(game.to_play)(state).astype(jnp.int32),
             _flag(over, TERMINAL) | _flag(chance, CHANCE),
         )
@@ -157,6 +164,11 @@ class GameModel:
     def init_tree(self, roots: State, capacity: int) -> Tree:
         """Trees that hold only their roots."""
         return init_tree(self.describe(roots), capacity, self.width, self.compact)
+
+    def refuse_foresight(self) -> None:
+        """Raises `ValueError` if a search would know the game's random draws in advance."""
+        if reason := foresight(self.game, self.state_type):
+            raise ValueError(reason)
 
     def flatten_roots(self, roots: Any) -> tuple[Batch, Any]:
         """Checks states, or trees to continue, against the game and flattens them."""
@@ -199,8 +211,7 @@ class GameModel:
         may_loop: bool = True,
     ) -> ChanceRun:
         """Samples outcomes until a player is to move, or without `may_loop`, at most one."""
-        players = self.game.num_players
-        reward = jnp.zeros((len(flags), 1 if players <= 2 else players), jnp.float32)
+        reward = jnp.zeros((len(flags), self.num_values), jnp.float32)
         run = ChanceRun(state, flags, reward, jnp.ones(len(flags), jnp.float32))
         if self.has_chance and may_loop:
             at_chance = lambda carry: anywhere(has(carry[0].flags, CHANCE))  # noqa: E731
@@ -255,20 +266,25 @@ class GameModel:
             **rows._asdict(),
         )
 
+    def value_by_player(self, value: Any, to_play: Int[Array, "L"]) -> Float[Array, "L V"]:
+        """An evaluator's value, as the tree holds values."""
+        count, players, name = len(to_play), self.game.num_players, "the evaluator's value"
+        if players > 2 or (players == 2 and np.shape(value) == (count, 2)):
+            value = check_shape(name, value, (count, players), "[L, P]")
+            return value if self.num_values == players else (value[:, :1] - value[:, 1:]) / 2
+        value = check_shape(name, value, (count,), "[L]" if players == 1 else "[L, 2], or [L]")
+        first = jnp.where(to_play == 0, value, -value)
+        return jnp.stack([first, -first][: self.num_values], -1)
+
     def interpret(
         self, state: State, flags: Array, run: ChanceRun, leaves: Leaves, logits: Any, value: Any
     ) -> Evaluation:
         """Masks, truncates and normalises the evaluator's answer for the nodes `state, flags`."""
         mask, action_id, cut = leaves.action_mask, leaves.action_id, leaves.action_truncated
-        count, players = len(mask), self.game.num_players
         by_row = self.compact and self.truncate == "prefix"
         meaning = "[L, max_actions]" if by_row else "[L, A]"
         logits = check_shape("the evaluator's logits", logits, mask.shape, meaning)
-        if players <= 2:
-            value = check_shape("the evaluator's value", value, (count,), "[L]")
-            value = jnp.where(leaves.to_play == 0, value, -value)[:, None]
-        else:
-            value = check_shape("the evaluator's value", value, (count, players), "[L, P]")
+        value = self.value_by_player(value, leaves.to_play)
         value, faults = finite_value(value, logits, mask)
         if self.compact and not by_row:
             action_id, mask, _, cut = truncate_actions(

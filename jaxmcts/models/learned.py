@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcts.arrays import where_rows
-from jaxmcts.batch import Batch
+from jaxmcts.batch import Batch, typed_key
 from jaxmcts.checks import check_shape
 from jaxmcts.models.priors import finite_value, masked_prior
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
@@ -28,6 +28,8 @@ class Step(NamedTuple):
     value: Float[Array, "L"]
     prior: Float[Array, "L K"]
     flags: Int[Array, "L"]
+    logits: Any = None
+    """The model's own, for users' selection functions. The lowest float32 stands for illegal."""
 
     def arrival(self, state: Any) -> Arrival:
         """The nodes as one player's, since a model puts a change of turn in the discount."""
@@ -45,14 +47,17 @@ class Step(NamedTuple):
         return tree._replace(**{k: getattr(tree, k).at[:, 0].set(x) for k, x in first.items()})
 
 
-def _step(embedding: Any, numbers: list[Array], logits: Array, legal: Array) -> Step:
+def _step(
+    embedding: Any, numbers: list[Array], logits: Array, legal: Array, keeps_logits: bool
+) -> Step:
     """Nodes from float32 rewards, discounts and values, of which non-finite ones count as 0."""
     finite, flags = finite_value(jnp.stack(numbers, -1), logits, legal)
     reward, discount, value = jnp.unstack(finite, axis=-1)
-    return Step(embedding, reward, discount, value, masked_prior(logits, legal), flags)
+    kept = jnp.where(legal, logits, np.finfo(np.float32).min) if keeps_logits else None
+    return Step(embedding, reward, discount, value, masked_prior(logits, legal), flags, kept)
 
 
-def read_roots(root: Any, invalid_actions: Any) -> tuple[Batch, Step]:
+def read_roots(root: Any, invalid_actions: Any, keeps_logits: bool = False) -> tuple[Batch, Step]:
     """A `RootFnOutput` as nodes. One with no valid action is terminal."""
     shape = np.shape(root.prior_logits)
     if len(shape) != 2 or not shape[1]:
@@ -70,7 +75,8 @@ def read_roots(root: Any, invalid_actions: Any) -> tuple[Batch, Step]:
     if invalid_actions is not None:
         legal = check_shape("invalid_actions", invalid_actions, shape, "[B, A]") == 0
     embedding, logits, value = batch.flatten((root.embedding, logits, value))
-    step = _step(embedding, [jnp.zeros_like(value), jnp.ones_like(value), value], logits, legal)
+    numbers = [jnp.zeros_like(value), jnp.ones_like(value), value]
+    step = _step(embedding, numbers, logits, legal, keeps_logits)
     return batch, step._replace(flags=jnp.where(legal.any(-1), step.flags, TERMINAL))
 
 
@@ -101,11 +107,21 @@ class Model:
     num_actions: int
     raw_keys: bool
     """Whether the user's key was a raw one, so that the model expects that kind."""
+    keeps_logits: bool
+
+    @classmethod
+    def of(cls, params: Any, recurrent_fn: RecurrentFn, roots: Step, key: Array) -> "Model":
+        """The model for a search from these roots, with the user's key."""
+        is_raw = typed_key(key) is not key
+        return cls(params, recurrent_fn, roots.prior.shape[-1], is_raw, keeps_logits=False)
+
+    def as_given(self, key: Key[Array, ""]) -> Array:
+        """A key of the kind that the user gave."""
+        return jax.random.key_data(key) if self.raw_keys else key
 
     def call(self, name: str, function: RecurrentFn, key: Array, *rows: Any) -> tuple[Any, Any]:
         """`function`'s output and embedding."""
-        key = jax.random.key_data(key) if self.raw_keys else key
-        answer = function(self.params, key, *rows)
+        answer = function(self.params, self.as_given(key), *rows)
         if not isinstance(answer, tuple | list) or len(answer) != 2:
             raise TypeError(f"{name} must return (output, embedding), not {type(answer).__name__}")
         return answer[0], answer[1]
@@ -116,7 +132,8 @@ class Model:
         output, following = self.call(name, self.recurrent_fn, key, action, embedding)
         logits = check_shape(f"{name}'s prior_logits", output.prior_logits, shape, "[B, A]")
         numbers = _numbers(name, output, "reward discount value", len(action))
-        return _step(_like(name, following, embedding), numbers, logits, jnp.ones(shape, bool))
+        following = _like(name, following, embedding)
+        return _step(following, numbers, logits, jnp.ones(shape, bool), self.keeps_logits)
 
     def expand(
         self,
@@ -231,4 +248,4 @@ class StochasticModel(Model):
             decides, (state, reached), (_like(name, following, state), afterstate)
         )
         embedding = StochasticRecurrentState(state, afterstate, ~decides)
-        return _step(embedding, numbers, logits, is_outcome == decides[:, None])
+        return _step(embedding, numbers, logits, is_outcome == decides[:, None], self.keeps_logits)

@@ -75,3 +75,9 @@ class PolicyOutput(Generic[Extra]):
 
 LoopFn = Callable[[int, int, Callable[[Any, Any], Any], Any], Any]
 """A function like `jax.lax.fori_loop`."""
+
+RootActionSelectionFn = Callable[[Array, Tree, Any], Int[Array, ""]]
+"""`(key, tree, node_index) -> action`, for one tree."""
+
+InteriorActionSelectionFn = Callable[[Array, Tree, Any, Any], Int[Array, ""]]
+"""`(key, tree, node_index, depth) -> action`, for one tree."""

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
@@ -22,6 +21,7 @@ from jaxmcts.engine.selection import Selector
 from jaxmcts.engine.simulation import simulate, simulate_in
 from jaxmcts.hashing import mix_bits, seeds_of, unit_interval
 from jaxmcts.models.learned import Model, StagedModel, Step, StochasticModel, read_roots
+from jaxmcts.muzero import action_selection
 from jaxmcts.muzero.interface import (
     GumbelMuZeroExtraData,
     LoopFn,
@@ -29,16 +29,18 @@ from jaxmcts.muzero.interface import (
     RecurrentFn,
     RootFnOutput,
 )
+from jaxmcts.muzero.one_node import Selection, TreeData
 from jaxmcts.muzero.qtransforms import (
     qtransform_by_parent_and_siblings,
     qtransform_completed_by_mix_value,
     resolve,
 )
-from jaxmcts.muzero.search_tree import Tree
+from jaxmcts.muzero.search_tree import Tree, at_nodes, from_engine, logits_of, without_outcomes
+from jaxmcts.muzero.searching import grow_by_functions
 from jaxmcts.noise import Exploration, Keys, noisy_prior
 from jaxmcts.result import draw_edge, visit_shares
 from jaxmcts.rule import decided, started
-from jaxmcts.shapes import Array, Bool, Float, Key
+from jaxmcts.shapes import Array, Float, Int, Key
 
 
 class _Request(NamedTuple):
@@ -69,8 +71,7 @@ class _Request(NamedTuple):
             max_depth = count_option("max_depth", max_depth)
         batch, roots = read_roots(root, invalid_actions)
         keys = Keys.split(batch.keys(rng_key))
-        raw_keys = not jnp.issubdtype(rng_key.dtype, jax.dtypes.prng_key)
-        model = Model(params, recurrent_fn, roots.prior.shape[-1], raw_keys)
+        model = Model.of(params, recurrent_fn, roots, rng_key)
         return cls(batch, roots, keys, model, simulations, max_depth, loop_fn)
 
     def run(self, search: Callable[..., PolicyOutput], *options: Any) -> PolicyOutput:
@@ -82,8 +83,13 @@ class _Request(NamedTuple):
     def grow(self, roots: Step, rule: Any, keys: Keys) -> tuple[trees.Tree, Any]:
         """The trees that a rule grows, and the rule as it was started."""
         tree, count = roots.as_roots(self.simulations + 1), self.simulations
-        rule = started(rule, tree, roots.prior >= 0, count, keys.noise)
-        selector = Selector(rule, seeds_of(keys.leaves), max_depth=self.max_depth)
+        rule = started(rule, tree, roots.prior >= 0, jnp.full_like(tree.size, count), keys.noise)
+        selector = Selector(
+            rule,
+            seeds_of(keys.leaves),
+            max_depth=self.max_depth,
+            renews_leaves=self.max_depth is not None,
+        )
         expand = functools.partial(self.model.expand, keys.leaves[0])
         if count == 0:
             return tree, rule
@@ -91,14 +97,20 @@ class _Request(NamedTuple):
             return simulate_in(self.loop_fn, tree, selector, expand, keys.leaves, count), rule
         return simulate(tree, selector, expand, keys.leaves, count, used=1)[0], rule
 
+    def grow_by_functions(
+        self, roots: Step, keys: Keys, selection: Selection, data: TreeData
+    ) -> Tree:
+        """The trees of a search with a Q-transform of the user's own."""
+        roots, limits = roots._replace(logits=logits_of(roots.prior)), self[-3:]
+        return grow_by_functions(self.model, roots, selection, data, keys.leaves[0], *limits)
 
-def _output(
-    nodes: trees.Tree, legal: Bool[Array, "B A"], action: Array, weights: Array, extra: Any = None
-) -> PolicyOutput:
+
+def _output(tree: Tree, action: Int[Array, "B"], weights: Float[Array, "B A"]) -> PolicyOutput:
+    legal = ~tree.root_invalid_actions
     return PolicyOutput(
         action=jnp.where(legal.any(-1), action, -1),
         action_weights=jnp.where(legal, weights, 0),
-        search_tree=Tree(nodes, ~legal, extra),
+        search_tree=without_outcomes(tree),
     )
 
 
@@ -120,20 +132,31 @@ def _by_visits(
     check_range("pb_c_init", pb_c_init)
     check_range("pb_c_base", pb_c_base, positive=True)
     batch, model = request.batch, request.model
-    constants = batch.option("pb_c_init", pb_c_init), batch.option("pb_c_base", pb_c_base)
+    constants = dict(pb_c_init=pb_c_init, pb_c_base=pb_c_base)
+    constants = {name: batch.option(name, value) for name, value in constants.items()}
 
-    def search(roots: Step, keys: Keys, rule: Any, exploration: Exploration) -> PolicyOutput:
+    def search(
+        roots: Step, keys: Keys, transform: Any, constants: Any, exploration: Exploration
+    ) -> PolicyOutput:
         roots = _with_noise(roots, keys, exploration)
-        prior = roots.prior
+        prior, rule = roots.prior, MuZeroRule(transform, **constants)
+        select: Any = action_selection.muzero_action_selection
         if isinstance(model, StochasticModel):
             roots = model.widen(roots, keys.leaves[0])
-            rule = AfterstateRule(rule, model.num_actions)
-        tree, _ = request.grow(roots, rule, keys)
-        weights = visit_shares(trees.edges_at(tree).visits[:, : model.num_actions], prior)
+            rule = AfterstateRule(rule, model.num_actions)  # type: ignore[assignment]
+            select = action_selection.afterstate_action_selection
+        if transform is not None:
+            tree = from_engine(request.grow(roots, rule, keys)[0], prior < 0, None)
+        else:
+            select = functools.partial(select, qtransform=qtransform)
+            selection = Selection(functools.partial(select, depth=0), select)
+            data = TreeData(prior < 0, None, constants)
+            tree = request.grow_by_functions(roots, keys, selection, data)
+        weights = visit_shares(tree.children_visits[:, 0, : model.num_actions], prior)
         action = draw_edge(weights, prior, exploration.temperature, keys.action)
-        return _output(tree, prior >= 0, action, weights)
+        return _output(tree, action, weights)
 
-    return request.run(search, MuZeroRule(resolve(qtransform, batch), *constants), exploration)
+    return request.run(search, resolve(qtransform, batch), constants, exploration)
 
 
 def muzero_policy(
@@ -168,7 +191,7 @@ def muzero_policy(
         invalid_actions: `[B, A]`, non-zero where an action may not be taken at the root.
         max_depth: The most edges between the root and a leaf. None is no limit.
         loop_fn: Runs the simulations, as `jax.lax.fori_loop` does.
-        qtransform: One of this module's three, or a `functools.partial` of one.
+        qtransform: `(tree, node_index) -> [A]` for one tree, such as this module's three.
         dirichlet_fraction: The share of noise in the root's prior.
         dirichlet_alpha: The noise's concentration.
         pb_c_init: See `c` above.
@@ -178,6 +201,17 @@ def muzero_policy(
 
     Returns:
         An output whose `action_weights` are the visit shares.
+
+    Example:
+        >>> import jaxmcts.muzero as mctx
+        >>> logits, value = jnp.zeros((1, 3)), jnp.zeros(1)
+        >>> def model(params, key, action, embedding):  # Action 2 pays 1, and all end the episode.
+        ...     paid = jnp.float32(action == 2)
+        ...     return mctx.RecurrentFnOutput(
+        ...         reward=paid, discount=value, prior_logits=logits, value=value), embedding
+        >>> root = mctx.RootFnOutput(prior_logits=logits, value=value, embedding=value)
+        >>> mctx.muzero_policy(None, jax.random.key(0), root, model, 32, temperature=0).action
+        Array([2], dtype=int32)
     """
     request = _Request.of(
         params, rng_key, root, recurrent_fn, num_simulations, invalid_actions, max_depth, loop_fn
@@ -245,11 +279,30 @@ def gumbel_muzero_policy(
     considered = count_option("max_num_considered_actions", max_num_considered_actions)
     check_range("gumbel_scale", gumbel_scale)
 
-    def search(roots: Step, keys: Keys, scale: Array, transform: QTransform) -> PolicyOutput:
+    def decide(tree: Tree, root: Array) -> tuple[Array, Array]:
+        halving = request.simulations, considered, qtransform
+        rule, node = action_selection.halving_rule(tree, root, *halving)
+        return rule.decide(node)
+
+    def search(roots: Step, keys: Keys, scale: Array, transform: QTransform | None) -> PolicyOutput:
         noise = scale[:, None] * _gumbel_noise(keys.noise, roots.prior.shape[1])
-        tree, rule = request.grow(roots, GumbelRule(transform, noise, considered), keys)
-        extra = GumbelMuZeroExtraData(root_gumbel=noise)
-        return _output(tree, roots.prior >= 0, *decided(rule, tree), extra)
+        invalid, extra = roots.prior < 0, GumbelMuZeroExtraData(root_gumbel=noise)
+        if transform is not None:
+            nodes, rule = request.grow(roots, GumbelRule(transform, noise, considered), keys)
+            decision = decided(rule, nodes, seeds_of(keys.action))
+            return _output(from_engine(nodes, invalid, extra), *decision)
+        at_root = functools.partial(
+            action_selection.gumbel_muzero_root_action_selection,
+            num_simulations=request.simulations,
+            max_num_considered_actions=considered,
+            qtransform=qtransform,
+        )
+        below = functools.partial(
+            action_selection.gumbel_muzero_interior_action_selection, qtransform=qtransform
+        )
+        data = TreeData(invalid, extra, {})
+        tree = request.grow_by_functions(roots, keys, Selection(at_root, below), data)
+        return _output(tree, *at_nodes(decide, tree, Tree.ROOT_INDEX))
 
     scale = request.batch.option("gumbel_scale", gumbel_scale)
     return request.run(search, scale, resolve(qtransform, request.batch))
@@ -291,11 +344,11 @@ def rmcts_policy(
 
     def search(roots: Step, keys: Keys, c_puct: Array, exploration: Exploration) -> PolicyOutput:
         roots = _with_noise(roots, keys, exploration)
-        allocator = allocator_for(Weighing(c_puct, regularized_posterior, by_span=True), rounds)
+        allocator = allocator_for(Weighing(c_puct, regularized_posterior, "span"), rounds)
         stages = model.init_tree(roots, capacity), model.step, model.evaluate
         tree, weights, _ = recurse(*stages, allocator, keys.leaves, chunk_sizes=chunk_sizes)
         action = draw_edge(weights, roots.prior, exploration.temperature, keys.action)
-        return _output(model.restore(tree), roots.prior >= 0, action, weights)
+        return _output(from_engine(model.restore(tree), roots.prior < 0, None), action, weights)
 
     exploration = Exploration.of(request.batch, temperature, dirichlet_fraction, dirichlet_alpha)
     return request.run(search, request.batch.option("c_puct", c_puct), exploration)

@@ -1,7 +1,7 @@
 """Ways to put a node's returns on a fixed scale.
 
 A policy recognises these functions, and `functools.partial` of them, and compiles the same
-formula into its selection rule. They can also be called on a finished tree.
+formula into its selection rule. They can also be called on a tree, or on a batch of trees.
 """
 
 import functools
@@ -16,14 +16,17 @@ from jax.typing import ArrayLike
 from jaxmcts.algorithms.qtransforms import CompletedQ, MinMaxQ, QTransform, SiblingQ
 from jaxmcts.batch import Batch
 from jaxmcts.checks import check_range
-from jaxmcts.muzero.search_tree import Tree
+from jaxmcts.muzero.search_tree import Tree, at_nodes, node_of
 from jaxmcts.shapes import Array, Float
 
 
 def _apply(function: Callable[..., Any], tree: Tree, node_index: Any, **options: Any) -> Array:
-    batch = Batch(tree.nodes.size.shape)
+    def one(tree: Tree, index: Array, transform: QTransform) -> Array:
+        return transform(node_of(tree, index))
+
+    batch = Batch(tree.node_visits.shape[:-1])
     transforms = batch.restore(resolve(functools.partial(function, **options), batch))
-    return tree.at_nodes(lambda node, transform: transform(node), node_index, transforms)
+    return at_nodes(one, tree, node_index, transforms)
 
 
 def qtransform_by_min_max(
@@ -79,25 +82,25 @@ _FORMULAS: dict[Callable[..., Any], Callable[..., QTransform]] = {
 _SWITCHES = {"rescale_values": "rescale", "use_mixed_value": "mix"}
 
 
-def _recognize(function: Any) -> Callable[..., Any]:
+def _recognize(function: Any) -> Callable[..., Any] | None:
     """One of ours, given itself or its namesake in mctx."""
     name = getattr(function, "__name__", repr(function))
     from_mctx = str(getattr(function, "__module__", "")).startswith("mctx.")
     for known in _FORMULAS:
         if function is known or (from_mctx and name == known.__name__):
             return known
-    names = ", ".join(known.__name__ for known in _FORMULAS)
-    raise TypeError(
-        f"qtransform {name} is not supported: pass one of {names}, or a functools.partial of one"
-    )
+    if not callable(function):
+        raise TypeError(f"qtransform must be a function of (tree, node_index), got {name}")
+    return None
 
 
-def resolve(qtransform: Any, batch: Batch) -> QTransform:
-    """The formula that a user's `qtransform` stands for, with its options for each root."""
+def resolve(qtransform: Any, batch: Batch) -> QTransform | None:
+    """The formula that `qtransform` stands for, with options for each root. None if it is new."""
     options: dict[str, Any] = {}
     while isinstance(qtransform, functools.partial) and not qtransform.args:
         qtransform, options = qtransform.func, qtransform.keywords | options
-    function = _recognize(qtransform)
+    if (function := _recognize(qtransform)) is None:
+        return None
     try:
         call = inspect.signature(function).bind(None, None, **options)
     except TypeError as error:

@@ -5,7 +5,7 @@ for evaluators outside JAX.
 """
 
 from jaxmcts.pool.backup import Fault, abort_search, cancel_leaves, expand_and_backup
-from jaxmcts.pool.roots import RootPolicy, advance, root_policy
+from jaxmcts.pool.roots import RootPolicy, RootValues, advance, root_policy, root_values
 from jaxmcts.pool.selection import Selection, select_leaves
 from jaxmcts.pool.state import Pool, PoolStats, configure_search, init, resize, search_stats
 
@@ -14,6 +14,7 @@ __all__ = [
     "Pool",
     "PoolStats",
     "RootPolicy",
+    "RootValues",
     "Selection",
     "abort_search",
     "advance",
@@ -23,6 +24,7 @@ __all__ = [
     "init",
     "resize",
     "root_policy",
+    "root_values",
     "search_stats",
     "select_leaves",
 ]

@@ -31,12 +31,18 @@ class Fault(enum.IntEnum):
     """The value is NaN or infinite, or a legal logit is NaN or +inf. The leaf stays pending."""
 
 
-def answer_shapes(model: GameModel, count: int) -> list[tuple[str, tuple[int, ...], str]]:
-    """The name, shape and meaning of the logits and of the values for `count` leaves."""
+def answer_shapes(
+    model: GameModel, count: int, values: Any = None
+) -> list[tuple[str, tuple[int, ...], str]]:
+    """The name, shape and meaning of the logits and of the values for `count` leaves.
+
+    With two players, the values may have either shape, and `values` shows which.
+    """
     players = model.game.num_players
+    by_player = players > 2 or (players == 2 and np.shape(values)[1:] == (2,))
     return [
         ("logits", (count, model.kept_actions), "[L, max_actions]"),
-        ("values", (count,), "[L]") if players <= 2 else ("values", (count, players), "[L, P]"),
+        ("values", (count, players), "[L, P]") if by_player else ("values", (count,), "[L]"),
     ]
 
 
@@ -70,8 +76,8 @@ def expand_and_backup(
         pool: The pool.
         leaf_id: Any pending leaves, in any order. Padding rows are skipped.
         logits: By row of the leaves' `action_id`. A legal one may be -inf, and all -inf is uniform.
-        values: The return still to come: `[L]` for the mover, or `[L, P]` by player id with three
-            or more players.
+        values: The return still to come: `[L]` for the mover, or `[L, P]` by player id, as from an
+            evaluator.
         all_or_nothing: Ignore every row if one has a fault.
 
     Returns:
@@ -81,7 +87,9 @@ def expand_and_backup(
     slot, row = _locate(pool, leaf_id)
     answer: Any = [
         lax.stop_gradient(check_shape(name, array, shape, meaning))
-        for array, (name, shape, meaning) in zip((logits, values), answer_shapes(model, count))
+        for array, (name, shape, meaning) in zip(
+            (logits, values), answer_shapes(model, count, values)
+        )
     ]
     if count == 0:
         return pool, slot

@@ -108,11 +108,13 @@ class MctsPool:
         c_puct: As in `puct`.
         first_play: As in `puct`.
         max_pending_leaves_per_tree: Leaves of each tree that may await their backup.
-        virtual_loss: What a pending path costs on each of its edges.
+        virtual_loss: As in `puct`.
         max_nodes_per_tree: The most nodes in a tree, its root included. 0 is no limit.
         max_tree_bytes: The most bytes in one tree's share of the pool's arrays. 0 is no limit.
         key: A seed, one key or one key a tree, for chance outcomes.
         capacity: Nodes a tree to allot at first. It doubles as needed, which recompiles.
+        rule: As in `mcts`, in place of PUCT. Its `start` runs now, and after each `advance`.
+        num_simulations: The budget that `start` is told of. None is the capacity at that time.
     """
 
     def __init__(
@@ -121,8 +123,8 @@ class MctsPool:
         roots: Any,
         num_trees: int | None = None,
         max_actions: int | None = None,
-        c_puct: Any = 1.5,
-        first_play: str = "parent",
+        c_puct: Any = None,
+        first_play: Any = "parent",
         max_pending_leaves_per_tree: int = 1,
         virtual_loss: Any = 1.0,
         max_nodes_per_tree: int = 0,
@@ -130,11 +132,14 @@ class MctsPool:
         *,
         key: Array | int = 0,
         capacity: int | None = None,
+        rule: Any = None,
+        num_simulations: Any = None,
     ) -> None:
         model = GameModel(game, max_actions, "prefix")
         key = jax.random.key(key) if isinstance(key, int | np.integer) else key
         slots = count_option("max_pending_leaves_per_tree", max_pending_leaves_per_tree)
-        parts = state.prepare(model, roots, key, num_trees, c_puct, first_play, virtual_loss)
+        options = c_puct, first_play, virtual_loss, rule, num_simulations
+        parts = state.prepare(model, roots, key, num_trees, *options)
         least = roots.capacity if isinstance(roots, Tree) else 1
         self._pool = state.create.eval_shape(model, least, slots, *parts)
         budget = self._budget_for(self._pool, max_nodes_per_tree, max_tree_bytes)
@@ -267,7 +272,7 @@ class MctsPool:
         Args:
             leaf_id: Any pending leaves, in any order.
             logits: `[L, max_actions]`, by row of `action_id`. A legal one may be -inf.
-            values: `[L]` for the mover, or `[L, P]` by player id with three or more players.
+            values: `[L]` for the mover, or `[L, P]` by player id, as from an evaluator.
 
         Raises:
             ValueError: An id is unknown, stale or repeated, a shape is wrong, a value is not
@@ -277,7 +282,7 @@ class MctsPool:
         answer = np.asarray(logits), np.asarray(values)
         if not any(array.size for array in (ids, *answer)):
             return
-        shapes = backup.answer_shapes(self._pool.model, len(ids))
+        shapes = backup.answer_shapes(self._pool.model, len(ids), answer[1])
         for array, (name, shape, meaning) in zip(answer, shapes):
             if array.shape != shape or not np.can_cast(array.dtype, np.float32, "same_kind"):
                 raise ValueError(
@@ -325,6 +330,11 @@ class MctsPool:
         found = _fetch(_read_roots(self._settled(), np.asarray(temperature, np.float32)))
         players = np.full(self.num_trees, self.num_players, np.int32)
         return {name: x.copy() for name, x in found._asdict().items()} | {"player_count": players}
+
+    def root_values(self) -> Arrays:
+        """The fields of `jaxmcts.pool.RootValues`, by row of `root_policy`'s `action_id`."""
+        found = _fetch(roots.root_values(self._settled()))
+        return {name: x.copy() for name, x in found._asdict().items()}
 
     def root_policy_spec(self) -> Spec:
         """The arrays for `root_policy_into`."""

@@ -11,9 +11,12 @@ from jaxmcts.arrays import where_rows
 from jaxmcts.batch import Batch
 from jaxmcts.checks import check_range
 from jaxmcts.engine.reuse import can_play, move_roots
+from jaxmcts.hashing import seeds_of
+from jaxmcts.noise import Keys
 from jaxmcts.pool.backup import abort_search
 from jaxmcts.pool.state import Pool
 from jaxmcts.result import root_value, tempered, visit_shares
+from jaxmcts.rule import decided
 from jaxmcts.shapes import Array, Bool, Float, Int
 from jaxmcts.tree import CHANCE, NO_EDGE, TERMINAL, edges_at, has
 
@@ -26,7 +29,7 @@ class RootPolicy(NamedTuple):
     action_mask: Bool[Array, "T K"]
     visit_count: Int[Array, "T K"]
     policy: Float[Array, "T K"]
-    """The tempered visit shares. Before any visit the prior stands in, and before that, uniform."""
+    """The tempered policy. Before any visit the prior stands in, and before that, uniform."""
     root_value: Float[Array, "T"]
     """The mean of the root's backups, for its mover."""
     root_visit_count: Int[Array, "T"]
@@ -36,14 +39,31 @@ class RootPolicy(NamedTuple):
     action_truncated: Bool[Array, "T"]
 
 
+class RootValues(NamedTuple):
+    """What is known of each root's moves, by row of `RootPolicy.action_id`."""
+
+    q_value: Float[Array, "T K"]
+    """The return for the root's mover, and 0 where there is no visit."""
+    proven: Bool[Array, "T K"]
+    """Whether that is exact."""
+
+
+@jax.jit
+def root_values(pool: Pool) -> RootValues:
+    """Reads the roots' returns. Pending leaves are never counted."""
+    tree = pool.tree
+    edges = jax.tree.map(lambda x: x[:, : pool.model.kept_actions], edges_at(tree))
+    is_chance = has(tree.flags[:, 0], CHANCE)
+    return RootValues(*where_rows(is_chance, (0, False), (edges.q_value, edges.is_exact)))
+
+
 def root_policy(pool: Pool, temperature: ArrayLike = 1.0) -> RootPolicy:
     """Reads the roots. Pending leaves are never counted.
 
     Args:
         pool: The pool.
-        temperature: One number, or one a tree. `policy` is proportional to
-            `visits ** (1 / temperature)`. 0 picks the most visits, then the highest prior, then
-            the lowest id.
+        temperature: One number, or one a tree. `policy` is proportional to `puct`'s, or the
+            rule's, to the power `1 / temperature`. 0 picks the move that it would play.
     """
     check_range("temperature", temperature)
     return _read_roots(pool, Batch(pool.inherited.shape).option("temperature", temperature))
@@ -58,11 +78,18 @@ def _read_roots(pool: Pool, temperature: Float[Array, "T"]) -> RootPolicy:
     edges = jax.tree.map(lambda x: x[:, : pool.model.kept_actions], edges_at(tree))
     visits = jnp.where(mask, edges.visits, 0)
     prior = jnp.where(mask, where_rows(tree.visits[:, 0] > 0, edges.prior, 1), NO_EDGE)
+    policy, own = visit_shares(visits, prior), None
+    if hasattr(pool.rule, "decide"):
+        own, chosen = decided(pool.rule, tree, seeds_of(pool.keys))
+        is_known = moves & (tree.visits[:, 0] > 0)
+        own, policy = where_rows(
+            is_known, (own, chosen[:, : mask.shape[1]]), (mask.argmax(-1).astype(jnp.int32), policy)
+        )
     return RootPolicy(
         action_id=action_id,
         action_mask=mask,
         visit_count=visits,
-        policy=tempered(visit_shares(visits, prior), prior, temperature),
+        policy=tempered(policy, prior, temperature, own),
         root_value=root_value(tree),
         root_visit_count=tree.visits[:, 0],
         root_player=tree.player[:, 0],
@@ -103,4 +130,6 @@ def advance(pool: Pool, actions: Int[Array, "T"]) -> tuple[Pool, Bool[Array, "T"
     key_data = where_rows(moved, jax.random.key_data(keys), pool.key_data)
     inherited = where_rows(moved, tree.visits[:, 0], pool.inherited)
     illegal = illegal_actions(pool, actions)
-    return pool.with_tree(tree).replace(key_data=key_data, inherited=inherited), illegal
+    pool = pool.with_tree(tree).replace(key_data=key_data, inherited=inherited)
+    rule = where_rows(moved, pool.restarted(Keys.split(keys).noise), pool.started_rule)
+    return pool.replace(started_rule=rule), illegal

@@ -18,6 +18,7 @@ from jaxmcts.pool.state import Pool, Slots
 from jaxmcts.shapes import Array, Bool, Int, Key, UInt
 from jaxmcts.tree import TERMINAL, Arrival, Evaluation
 from jaxmcts.xla.indexing import read
+from jaxmcts.xla.kernel import held
 from jaxmcts.xla.transforms import vary
 
 
@@ -91,10 +92,10 @@ def _select(pool: Pool, limit: Int[Array, ""] | None, rows: int) -> tuple[Pool, 
 
     keys = steps.leaf_keys(pool.keys, visits, slots)
     arrival = model.step(
-        *lax.optimization_barrier(steps.steps_to_leaves(pool.forest.tables, pool.pending))
+        *jax.tree.map(held, steps.steps_to_leaves(pool.forest.tables, pool.pending))
     )
     run = model.run_chance(arrival.state, arrival.flags, keys, model.padding())
-    live = new & run.live.reshape(new.shape)
+    live = new & run.live.reshape(new.shape) & (pool.pending.node == 0)  # A known leaf is exact.
     if limit is not None:
         kept = _within_limit(work, new, live, limit)
         pool = pool.apply(steps.cancel, new & ~kept)
@@ -104,7 +105,9 @@ def _select(pool: Pool, limit: Int[Array, ""] | None, rows: int) -> tuple[Pool, 
     )
 
     live, (ids, last_id) = live.ravel(), _next_ids(pool)
-    held = where_rows(live, Slots(ids, arrival, run if model.has_chance else None), pool.slots)
+    kept_slots = where_rows(
+        live, Slots(ids, arrival, run if model.has_chance else None), pool.slots
+    )
     place = jnp.where(live, lax.cumsum(live.astype(jnp.int32)) - 1, rows)
     every = lax.iota(np.int32, num_trees * slots)
     slot = jnp.full_like(place, -1, shape=rows).at[place].set(every, mode="drop")
@@ -113,7 +116,7 @@ def _select(pool: Pool, limit: Int[Array, ""] | None, rows: int) -> tuple[Pool, 
     selection = Selection(
         model.leaves(state, keys), where_rows(used, ids, np.uint32(0)), slot // slots, used
     )
-    return pool.replace(slots=held, last_id=last_id), selection
+    return pool.replace(slots=kept_slots, last_id=last_id), selection
 
 
 def select_leaves(
@@ -121,8 +124,8 @@ def select_leaves(
 ) -> tuple[Pool, Selection]:
     """Fills each tree's free slots with distinct leaves, which stay pending until their backup.
 
-    An unevaluated root yields one leaf, itself. A visit that ends at a terminal state is backed up
-    here and takes no row. A leaf that would not fit in its tree is not selected.
+    An unevaluated root yields one leaf, itself. A visit that ends at a terminal or proven state is
+    backed up here and takes no row. A leaf that would not fit in its tree is not selected.
 
     Args:
         pool: The pool.

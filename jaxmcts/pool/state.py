@@ -12,16 +12,19 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmcts import tree as trees
-from jaxmcts.algorithms.puct import PuctRule
-from jaxmcts.batch import Batch
+from jaxmcts.algorithms.puct import puct_rules
+from jaxmcts.batch import Batch, budget_option
 from jaxmcts.checks import check_range, count_option
+from jaxmcts.custom_rule import rules_from, with_explicit_closures
 from jaxmcts.engine import steps
+from jaxmcts.engine.reuse import blank_memory, continued
 from jaxmcts.engine.selection import Selector
 from jaxmcts.engine.steps import Pending
 from jaxmcts.game import Game
 from jaxmcts.hashing import seeds_of
 from jaxmcts.models.game import ChanceRun, GameModel
 from jaxmcts.noise import Keys
+from jaxmcts.rule import Rule, started
 from jaxmcts.shapes import Array, Bool, Float, Int, Key, UInt
 from jaxmcts.tree import MAX_NODES, TERMINAL, Arrival, Tree, has
 from jaxmcts.xla.planning import portable_forest, run_step
@@ -39,9 +42,18 @@ class Slots(NamedTuple):
     """None in a game without chance."""
 
 
-def _forest(tree: Tree, pending_paths: Int[Array, "T N"] | None = None) -> Forest:
+class Options(NamedTuple):
+    """How each tree is searched."""
+
+    rule: Any
+    virtual_loss: Float[Array, "T"]
+    num_simulations: Int[Array, "T"] | None
+    """What a rule's `start` is told. None is the capacity."""
+
+
+def _forest(tree: Tree, rule: Rule, pending_paths: Int[Array, "T N"] | None = None) -> Forest:
     paths = jnp.zeros_like(tree.visits) if pending_paths is None else pending_paths
-    return portable_forest(Tables.of(tree, paths))
+    return portable_forest(Tables.of(tree, rule, paths))
 
 
 @jax.tree_util.register_dataclass
@@ -52,8 +64,9 @@ class Pool:
     forest: Forest
     pending: Pending
     slots: Slots
-    rule: PuctRule
-    virtual_loss: Float[Array, "T"]
+    options: Options
+    started_rule: Any
+    """The rule after its `start` at each tree's present root. None if it has no such method."""
     key_data: UInt[Array, "T W"]
     """Raw, since a typed key slows every dispatch."""
     inherited: Int[Array, "T"]
@@ -69,14 +82,33 @@ class Pool:
 
     def apply(self, step: Callable[..., tuple[Forest, Pending]], *arguments: Any) -> "Pool":
         """The pool after one of the engine's steps."""
-        loss = self.virtual_loss if self.pending.parent.shape[1] > 1 else None
-        selector = Selector(self.rule, seeds_of(self.keys), None, loss, self.model.has_chance)
+        selector = Selector(
+            with_explicit_closures(self.rule, self.num_trees, self.model.width),
+            seeds_of(self.keys),
+            virtual_loss=self.options.virtual_loss if self.pending.parent.shape[1] > 1 else None,
+            chance=self.model.has_chance,
+            max_return=self.model.extras.max_return,
+        )
         forest, pending = run_step(step, self.forest, selector, self.pending, *arguments)
         return self.replace(forest=forest, pending=pending)
 
     def with_tree(self, tree: Tree, pending_paths: Int[Array, "T N"] | None = None) -> "Pool":
         """The pool with other trees."""
-        return self.replace(forest=_forest(tree, pending_paths))
+        return self.replace(forest=_forest(tree, self.rule, pending_paths))
+
+    def restarted(self, keys: Key[Array, "T"]) -> Any:
+        """A `started_rule` for the present roots."""
+        rule, _, budget = self.options
+        if not hasattr(rule, "start"):
+            return None
+        tree = self.tree
+        budget = jnp.full_like(tree.size, self.capacity) if budget is None else budget
+        return started(rule, tree, self.model.root_mask(tree), budget, keys)
+
+    @property
+    def rule(self) -> Any:
+        """Each tree's rule."""
+        return self.options.rule if self.started_rule is None else self.started_rule
 
     @property
     def tree(self) -> Tree:
@@ -170,16 +202,20 @@ def create(
     slots: int,
     roots: Any,
     keys: Array,
-    rule: PuctRule,
-    loss: Array,
+    options: Options,
 ) -> Pool:
     """A pool, from what `prepare` returns."""
-    is_tree, keys = isinstance(roots, Tree), Keys.split(keys).leaves
-    tree = trees.resize(roots, capacity) if is_tree else model.init_tree(roots, capacity)
+    keys, noise_keys, _ = Keys.split(keys)
+    if isinstance(roots, Tree):
+        tree = trees.resize(continued(roots, options.rule), capacity)
+    else:
+        tree = trees.with_memory(model.init_tree(roots, capacity), blank_memory(options.rule))
     empty = _empty_slots(model, tree, keys, _slot_count(len(keys), slots))
     counters = tree.visits[:, 0], jnp.zeros(2, jnp.uint32)
     key_data, key_impl = jax.random.key_data(keys), jax.random.key_impl(keys)
-    return vary(Pool(_forest(tree), *empty, rule, loss, key_data, *counters, model, key_impl))
+    forest = _forest(tree, options.rule)
+    pool = Pool(forest, *empty, options, None, key_data, *counters, model, key_impl)
+    return pool.replace(started_rule=pool.restarted(noise_keys))
 
 
 def prepare(
@@ -188,11 +224,14 @@ def prepare(
     key: Array,
     num_trees: int | None,
     c_puct: Any,
-    first_play: str,
+    first_play: Any,
     virtual_loss: Any,
-) -> tuple[Any, Key[Array, "T"], PuctRule, Float[Array, "T"]]:
+    rule: Any,
+    num_simulations: Any,
+) -> tuple[Any, Key[Array, "T"], Options]:
     """Checks users' roots, key and options, and gives them the leading axis `T`."""
     batch, roots = model.flatten_roots(roots)
+    model.refuse_foresight()
     if num_trees is not None:
         num_trees = count_option("num_trees", num_trees)
         if batch.shape == ():
@@ -202,8 +241,14 @@ def prepare(
             raise ValueError(f"num_trees is {num_trees}, but there are {batch.size} roots")
     if batch.size == 0:
         raise ValueError("a pool needs at least one root")
-    rule = PuctRule.for_batch(batch, c_puct, first_play)
-    return roots, batch.keys(key), rule, _virtual_loss(batch, virtual_loss)
+    if rule is None:
+        rules = puct_rules(model.game, batch, c_puct, first_play)
+    elif c_puct is None and isinstance(first_play, str) and first_play == "parent":
+        rules = rules_from(rule, batch)
+    else:
+        raise ValueError("c_puct and first_play belong to PUCT: leave them out when giving a rule")
+    budget = budget_option(batch, num_simulations, MAX_NODES, "num_simulations")
+    return roots, batch.keys(key), Options(rules, _virtual_loss(batch, virtual_loss), budget)
 
 
 def init(
@@ -214,10 +259,12 @@ def init(
     capacity: int,
     num_trees: int | None = None,
     max_actions: int | None = None,
-    c_puct: ArrayLike = 1.5,
-    first_play: str = "parent",
+    c_puct: ArrayLike | None = None,
+    first_play: str | ArrayLike = "parent",
     max_pending_leaves_per_tree: int = 1,
     virtual_loss: ArrayLike = 1.0,
+    rule: Any = None,
+    num_simulations: ArrayLike | None = None,
 ) -> Pool:
     """Makes a pool. With one pending leaf a tree, it searches as `puct` does with the same key.
 
@@ -231,12 +278,15 @@ def init(
         c_puct: As in `puct`.
         first_play: As in `puct`.
         max_pending_leaves_per_tree: Leaves of each tree that may await their backup.
-        virtual_loss: What a pending path costs on each of its edges.
+        virtual_loss: As in `puct`.
+        rule: As in `mcts`, in place of PUCT. Its `start` runs now, and after each `advance`.
+        num_simulations: The budget that `start` is told of. None is `capacity`.
     """
     model = GameModel(game, max_actions, "prefix")
     capacity = count_option("capacity", capacity)
     slots = count_option("max_pending_leaves_per_tree", max_pending_leaves_per_tree)
-    arguments = prepare(model, roots, key, num_trees, c_puct, first_play, virtual_loss)
+    options = c_puct, first_play, virtual_loss, rule, num_simulations
+    arguments = prepare(model, roots, key, num_trees, *options)
     return create(model, capacity, slots, *arguments)
 
 
@@ -293,7 +343,8 @@ def configure_search(
             " back them up, or call abort_search"
         )
     if virtual_loss is not None:
-        pool = pool.replace(virtual_loss=_virtual_loss(Batch((num_trees,)), virtual_loss))
+        loss = _virtual_loss(Batch((num_trees,)), virtual_loss)
+        pool = pool.replace(options=pool.options._replace(virtual_loss=loss))
     if max_pending_leaves_per_tree is not None:
         slots = _slot_count(num_trees, max_pending_leaves_per_tree)
     if isinstance(waiting, jax.core.Tracer) or slots != pool.pending.parent.shape[1]:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxmcts.game import Game, State, extras
 from jaxmcts.inspection import principal_variation
 from jaxmcts.result import SearchResult
-from jaxmcts.tree import CHANCE, Tree
+from jaxmcts.tree import CHANCE, PROVEN, TERMINAL, Tree
 
 MAX_NODES = 200_000
 _UNTRIED_SHOWN = 6
@@ -31,6 +31,27 @@ def board_text(game: Game, state: State) -> str:
         return ""
     named = ((jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in leaves)
     return "\n".join(f"{name} {x}".strip() for name, x in named)
+
+
+def verdict(game: Game, tree: Tree, node: int) -> str:
+    """What is proven of the move that leads to a node of one tree, for the player who makes it.
+
+    It "wins" if it earns that player more than any other. A return that is known, but does not
+    settle who wins, is "exact".
+    """
+    if not tree.flags[node] & (PROVEN | TERMINAL) or tree.flags[tree.parent[node]] & CHANCE:
+        return ""
+    returns, members = list(tree.mean_return[node]), extras(game)
+    if game.num_players == 1:
+        return "exact"
+    returns += [-returns[0]] * (len(returns) == 1)
+    own = returns.pop(tree.player[tree.parent[node]])
+    is_expectation = members.is_chance and not tree.flags[node] & TERMINAL
+    if is_expectation and abs(own) < (members.max_return or np.inf):
+        return "exact"
+    if own == max(returns):
+        return "exact" if own else "draws"
+    return "wins" if own > max(returns) else "loses"
 
 
 def one_tree(result: SearchResult, index: tuple[int, ...]) -> SearchResult:
@@ -85,6 +106,9 @@ def _columns(game: Game, result: SearchResult) -> dict[str, Any]:
         "prior": _rounded(prior),
         "value": _rounded(value),
         "estimate": _rounded(tree.estimate),
+        "verdict": [
+            verdict(game, tree, node) if node and not text.view else "" for node in range(size)
+        ],
         "flags": tree.flags.tolist(),
         "untriedCount": (untried >= 0).sum(1).tolist(),
         "untried": [

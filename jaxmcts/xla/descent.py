@@ -1,23 +1,50 @@
 """The textbook's schedule, for a CPU: walk down a tree scoring each node, and walk back up."""
 
 import dataclasses
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxmcts.arrays import where_rows
 from jaxmcts.shapes import Array
-from jaxmcts.tree import TERMINAL, has
+from jaxmcts.xla.encodings import Packed
 from jaxmcts.xla.indexing import On, read, write
 from jaxmcts.xla.loops import cpu_loop, when
 from jaxmcts.xla.schedule import Forest, PathUpdate, Selector
-from jaxmcts.xla.tables import Tables
+from jaxmcts.xla.tables import Tables, is_settled
 
 
 def enterable_child(tables: Tables, t: Array, node: Array, edge: Array) -> Array:
     """The child that an edge leads to if a descent goes on there, and otherwise 0."""
     child = jnp.maximum(read(tables.child, tables.row(t, node), edge).astype(jnp.int32), 0)
-    return jnp.where(has(read(tables.facts, tables.row(t, child)).flags, TERMINAL), 0, child)
+    return jnp.where(
+        is_settled(*read((tables.totals, tables.facts), tables.row(t, child))), 0, child
+    )
+
+
+class Climb(NamedTuple):
+    """An update on its way up a path. `node` is -1 once it has passed the root."""
+
+    node: Array
+    below: Array
+    message: Any
+    totals: Packed
+
+
+def step_up(tables: Tables, t: Array, update: PathUpdate, climb: Climb) -> Climb:
+    """Updates the next node of one path, or of each unfinished path of a batch."""
+    on: On = True if t.ndim == 0 else climb.node >= 0
+    node = climb.node if on is True else jnp.maximum(climb.node, 0)
+    tables, row, context = tables.replace(totals=climb.totals), tables.row(t, node), None
+    if (needed := update.needs_context(climb.message)) is not False:
+        look = lambda *_: update.context(tables, t, node, climb.below)  # noqa: E731
+        context = when(needed, look, jax.tree.map(jnp.zeros_like, jax.eval_shape(look)))
+    totals, facts = read((climb.totals, tables.facts), row)
+    totals, message = update.step(totals, facts, context, climb.message)
+    parent = where_rows(on, facts.parent, -1)
+    return Climb(parent, node, message, write(climb.totals, (row,), totals, on))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,17 +86,7 @@ class Descent:
     def update_path(
         self, forest: Forest, t: Array, node: Array, update: PathUpdate, message: Any
     ) -> Forest:
-        def step(walk: tuple[Any, ...]) -> tuple[Any, ...]:
-            node, below, message, table = walk
-            tables, row = forest.tables.replace(totals=table), forest.tables.row(t, node)
-            siblings = None
-            if (needed := update.needs_siblings(message)) is not False:
-                look = lambda *_: update.siblings(tables, t, node, below)  # noqa: E731
-                siblings = when(needed, look, jax.tree.map(jnp.zeros_like, jax.eval_shape(look)))
-            facts = read(tables.facts, row)
-            totals, message = update.step(read(table, row), facts, siblings, message)
-            return facts.parent, node, message, write(table, (row,), totals)
-
-        start = node, jnp.zeros_like(node), message, forest.tables.totals
-        totals = cpu_loop(lambda walk: walk[0] >= 0, step, start)[-1]
+        step = functools.partial(step_up, forest.tables, t, update)
+        start = Climb(node, jnp.zeros_like(node), message, forest.tables.totals)
+        totals = cpu_loop(lambda climb: climb.node >= 0, step, start).totals
         return forest._replace(tables=forest.tables.replace(totals=totals))

@@ -15,6 +15,7 @@ A node lists at most `D` ancestors. A longer path is handled in windows of `D` n
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,12 +25,14 @@ import numpy as np
 from jax import lax
 
 from jaxmcts.arrays import where_rows
+from jaxmcts.platforms import Platform
 from jaxmcts.shapes import Array, Bool, Int
-from jaxmcts.tree import TERMINAL, has
+from jaxmcts.xla.chunks import drain
+from jaxmcts.xla.descent import Climb, step_up
 from jaxmcts.xla.encodings import decoded
 from jaxmcts.xla.indexing import On, read, write
 from jaxmcts.xla.schedule import Forest, PathUpdate, Selector
-from jaxmcts.xla.tables import Tables, split_tree_axis
+from jaxmcts.xla.tables import Tables, is_settled, split_tree_axis
 from jaxmcts.xla.transforms import loop, vary
 
 
@@ -44,7 +47,7 @@ class Routes(NamedTuple):
     choice: Int[Array, "M 2"]
     """The node's frontier, and the edge that it chooses itself.
 
-    Below the root, a frontier of 0 says that no descent enters: the node is terminal, or too deep.
+    Below the root, a frontier of 0 says that no descent enters: the node is exact, or too deep.
     """
 
     @classmethod
@@ -85,6 +88,23 @@ def _pass_along(step: Callable[[Any, Any], Any], first: Any, levels: Any, shape:
     return lax.scan(advance, vary(spread(first), levels), numbered, unroll=True)[0]
 
 
+def _messages(update: PathUpdate, first: Any, levels: Any, shape: Any) -> Any:
+    """What reaches each level `[T D]` of the paths, given each one's totals, facts and context."""
+    (trees, count), near = shape, None
+    reach = min(update.reach, count - 1)
+    if reach:
+        start = jax.tree.map(lambda x: x[:, : reach + 1], levels)
+        near = _pass_along(
+            lambda m, x: update.step(x[0], x[1], x[2], m)[1], first, start, (trees, reach + 1)
+        )
+        first = jax.tree.map(lambda x: x[:, -1], near)
+    relays = jax.tree.map(lambda x: x[:, reach:], update.relay(*levels))
+    far = _pass_along(lambda message, relay: relay(message), first, relays, (trees, count - reach))
+    if near is None:
+        return far
+    return jax.tree.map(lambda a, b: jnp.concatenate([a[:, :-1], b], 1), near, far)
+
+
 @dataclasses.dataclass(frozen=True)
 class Frontiers:
     """A `Schedule`. Unless `deep`, every path must fit in one window."""
@@ -93,12 +113,12 @@ class Frontiers:
     deep: bool
 
     def _choose(
-        self, tables: Tables, t: Array, node: Array, flags: Array, depth: Array
+        self, tables: Tables, t: Array, node: Array, settled: Array, depth: Array
     ) -> tuple[Array, Array, Array]:
         """Each node's edge, the child there or 0, and its frontier unless that child is entered."""
         edge = self.selector.choose(tables, t, node)
         child = jnp.maximum(read(tables.child, tables.row(t, node), edge).astype(jnp.int32), 0)
-        is_entered = ~has(flags, TERMINAL)
+        is_entered = ~settled | (node == 0)
         if self.selector.max_depth is not None:
             is_entered &= depth < self.selector.max_depth
         return edge, jnp.where(is_entered, child, 0), jnp.where(is_entered, node, 0)
@@ -108,10 +128,8 @@ class Frontiers:
         tables, routes = forest
         shape = len(tables.size), nodes
         t, node = (lax.broadcasted_iota(np.int32, shape, axis) for axis in (0, 1))
-        facts = jax.tree.map(
-            lambda x: x[:, :nodes],
-            split_tree_axis(decoded(tables.facts), (shape[0], tables.capacity)),
-        )
+        whole = split_tree_axis(decoded((tables.totals, tables.facts)), (shape[0], tables.capacity))
+        totals, facts = jax.tree.map(lambda x: x[:, :nodes], whole)
         parent = facts.parent
 
         def at(table: Array, nodes: Array) -> Array:
@@ -130,7 +148,7 @@ class Frontiers:
         path = jnp.pad(path, [(0, 0), (0, 0), (0, routes.window - path.shape[-1])])
         path = jnp.concatenate([(depth[..., None] + 1).astype(path.dtype), path], -1)
 
-        edge, child, own = self._choose(tables, t, node, facts.flags, depth)
+        edge, child, own = self._choose(tables, t, node, is_settled(totals, facts), depth)
         frontier = jnp.where((child > 0) & (at(own, child) > 0), child, own)
         for _ in range((nodes - 1).bit_length()):
             frontier = jnp.where(frontier > 0, at(frontier, frontier), 0)
@@ -155,9 +173,9 @@ class Frontiers:
         return Forest(tables, routes._replace(path=path))
 
     def _update_window(
-        self, t: Array, update: PathUpdate, walk: tuple[Any, ...]
+        self, t: Array, update: PathUpdate | None, walk: tuple[Any, ...]
     ) -> tuple[Any, ...]:
-        """Updates up to `D` nodes from `first` upwards, and returns where to go on."""
+        """Updates and scores up to `D` nodes from `first` upwards, and returns where to go on."""
         first, came_from, message, (tables, routes) = walk
         path = read(routes.path, tables.row(t, jnp.maximum(first, 0))).astype(jnp.int32)
         node = path[:, 1:]
@@ -167,14 +185,13 @@ class Frontiers:
         row, on_path = tables.row(t, node), jnp.concatenate([came_from[:, None], node[:, :-1]], 1)
 
         totals, facts = read((tables.totals, tables.facts), row)
-        levels = totals, facts, update.siblings(tables, t, node, on_path)
-        messages = _pass_along(
-            lambda m, x: update.step(x[0], x[1], x[2], m)[1], message, levels, node.shape
-        )
-        totals, messages = update.step(*levels, messages)
-        tables = tables.replace(totals=write(tables.totals, (row,), totals, on))
+        if update is not None:
+            levels = totals, facts, update.context(tables, t, node, on_path)
+            totals, messages = update.step(*levels, _messages(update, message, levels, node.shape))
+            tables = tables.replace(totals=write(tables.totals, (row,), totals, on))
+            message = jax.tree.map(lambda x: x[:, -1], messages)
 
-        edge, child, own = self._choose(tables, t, node, facts.flags, depth)
+        edge, child, own = self._choose(tables, t, node, is_settled(totals, facts), depth)
         stored = read(routes.choice, tables.row(t, child))[..., 0].astype(jnp.int32)
         # The first node's child has its frontier in the table already, like one off the path.
         stays = (child > 0) & (child == on_path) & (node != first[:, None])
@@ -190,15 +207,18 @@ class Frontiers:
         )
 
         following = jnp.where(on[:, -1], facts.parent[:, -1], -1)
-        message = jax.tree.map(lambda x: x[:, -1], messages)
         return following, node[:, -1], message, Forest(tables, routes)
 
     def update_path(
         self, forest: Forest, t: Array, node: Array, update: PathUpdate, message: Any
     ) -> Forest:
-        def window(walk: tuple[Any, ...]) -> tuple[Any, ...]:
-            return self._update_window(t, update, walk)
-
+        window = functools.partial(self._update_window, t, update)
+        if update.reads_updated_child:  # Then the totals change level by level, in a loop.
+            climb = Climb(node, jnp.zeros_like(node), message, forest.tables.totals)
+            step = functools.partial(step_up, forest.tables, t, update)
+            climb = drain(Platform.ACCELERATOR, lambda c: (c.node >= 0).any(), step, climb)
+            forest = forest._replace(tables=forest.tables.replace(totals=climb.totals))
+            window = functools.partial(self._update_window, t, None)
         start = node, jnp.zeros_like(node), message, forest
         if not self.deep:
             return window(start)[-1]

@@ -134,7 +134,7 @@ def _zero_from(array: Array) -> Array:
     return lax.bitwise_and(lax.add(number, number), np.int32(1))
 
 
-def _held(array: Array) -> Array:
+def held(array: Array) -> Array:
     """The array, computed once and at once, where XLA would compute it inside each of its users."""
     if not _IS_OLD_XLA:
         return lax.optimization_barrier(array)
@@ -197,7 +197,7 @@ def in_sequence(function: Callable[[Carry], Any], carry: Carry) -> Any:
                 inputs[place] = index | _zero_from(previous).astype(index.dtype)
         outputs = replay.run(equation, inputs)
         if number in early_reads or (place is not None and equation.primitive.name in _READS):
-            replay.record(equation, outputs := [_held(outputs[0])])
+            replay.record(equation, outputs := [held(outputs[0])])
         if place is not None:
             pairs = zip(outputs, equation.outvars)
             previous = next((x for x, v in pairs if v in used and _has_plain_numbers(v)), previous)

@@ -45,6 +45,10 @@ class Search(Protocol):
         """Leaves of each tree in one call."""
 
     @property
+    def has_budgets(self) -> bool:
+        """Whether each tree has a traced budget of its own, up to `num_simulations`."""
+
+    @property
     def may_stall(self) -> bool:
         """Whether a `call` that is not allowed a loop may leave a tree where it was."""
 
@@ -72,8 +76,9 @@ def _on_accelerator(search: Search, selector: Selector, tables: Tables, used: in
     shallow, deep = Frontiers(selector, deep=False), Frontiers(selector, longest > window)
     progress = _begin(shallow.rebuild(Forest(tables, routes), used), selector)
     without_loops = functools.partial(search.call, shallow, slots > 1)
-    may_stall, may_fill = search.may_stall and slots == 1, tables.capacity < used - 1 + count
-    if slots == 1 and not (deep.deep or may_stall or may_fill):
+    may_stall = search.may_stall and slots == 1
+    may_end_early = search.has_budgets or tables.capacity < used - 1 + count
+    if slots == 1 and not (deep.deep or may_stall or may_end_early):
         return repeat(count, without_loops, progress)
 
     block = min(_block_size(count), count) if slots == 1 else 1

@@ -42,7 +42,7 @@ class Selector(Protocol):
 
     @property
     def is_ordered(self) -> bool:
-        """Whether the rule is an `OrderedRule`."""
+        """Whether the rule tries a node's untried edges in a fixed order."""
 
     @property
     def root_width(self) -> int | None:
@@ -72,18 +72,36 @@ class Selector(Protocol):
 class PathUpdate(Protocol):
     """A change to every node of a path, where each node passes a message to its parent."""
 
-    def step(self, totals: Totals, facts: Facts, siblings: Any, message: Any) -> tuple[Totals, Any]:
+    @property
+    def reads_updated_child(self) -> bool:
+        """Whether `context` must wait until the path's child has been updated."""
+
+    def step(self, totals: Totals, facts: Facts, context: Any, message: Any) -> tuple[Totals, Any]:
         """A node's new totals, and its message. This is a few operations on single numbers."""
 
-    def siblings(self, tables: Tables, t: Array, node: Array, below: Array) -> Any:
-        """What `step` must know of the node's edges, but for the one that leads to `below`."""
+    def context(self, tables: Tables, t: Array, node: Array, below: Array) -> Any:
+        """What `step` must know besides, such as of the edges that do not lead to `below`."""
 
-    def needs_siblings(self, message: Any) -> Bool[Array, "..."] | bool:
-        """Whether `step` will use `siblings`. A CPU passes zeros otherwise."""
+    @property
+    def reach(self) -> int:
+        """How many nodes at the start of a path need `step` to find their messages."""
+
+    def relay(self, totals: Totals, facts: Facts, context: Any) -> Any:
+        """For a node beyond those, a cheap function from its child's message to its own.
+
+        It is a pytree, as `jax.tree_util.Partial` is. An accelerator repeats it many times.
+        """
+
+    def needs_context(self, message: Any) -> Bool[Array, "..."] | bool:
+        """Whether `step` will use `context`. A CPU passes zeros otherwise."""
 
 
 class Schedule(Protocol):
     """A way to walk trees. `t` is one tree on a CPU, and all trees on an accelerator."""
+
+    @property
+    def selector(self) -> Any:
+        """The engine's `Selector`."""
 
     def prepare(self, forest: Forest) -> Forest:
         """Does what is needed for all trees before leaves are found."""

@@ -4,7 +4,7 @@ A node's choice changes only when a simulation passes through it. So a descent j
 choices, and the nodes that it passed are scored afterwards, many at once. Scoring on the way down
 would wait for each node's result before it could start on the next.
 
-With many actions and an `OrderedRule`, a node is scored on a short list of its children and its
+With many actions and a built-in rule, a node is scored on a short list of its children and its
 next untried edge, for as long as they fit.
 """
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmcts.shapes import Array, Float, Int
-from jaxmcts.tree import Tree
+from jaxmcts.rule import is_built_in
+from jaxmcts.shapes import Array, Bool, Float, Int
+from jaxmcts.tree import PROVEN, TERMINAL, Tree, depths, has, own_value
 from jaxmcts.xla.encodings import Bits, Packed, decoded
 from jaxmcts.xla.indexing import read
 
@@ -24,6 +25,8 @@ class Facts(NamedTuple):
     parent: Int[Array, "..."]
     action: Int[Array, "..."]
     estimate: Float[Array, "..."]
+    depth: Any
+    """None for a built-in rule, which does not read it."""
 
 
 class Totals(NamedTuple):
@@ -32,11 +35,26 @@ class Totals(NamedTuple):
     visits: Int[Array, "..."]
     return_sum: Float[Array, "..."]
     value_sum: Float[Array, "..."]
+    return_lost: Float[Array, "..."]
+    """What rounding has left out of `return_sum`."""
+    value_lost: Float[Array, "..."]
+    squares: Any
+    """None for a built-in rule that does not read deviations."""
+    mean_return: Any
+    """None where `return_sum` says the same, and neither proofs nor the rule's backup need it."""
+    is_exact: Any
+    """1 once the node is proven or found to be terminal. None unless the rule uses proofs."""
+    memory: Any
     pending: Any
     """Paths through the node that await their backup. None in a search of one leaf at a time.
 
     It is negated while the node is *closed*: every leaf that could be selected below it is pending.
     """
+
+
+def is_settled(totals: Totals, facts: Facts) -> Bool[Array, "..."]:
+    """Whether a visited node's return is known, so that no descent enters it."""
+    return has(facts.flags, TERMINAL) if totals.is_exact is None else totals.is_exact != 0
 
 
 def without_size(trees: Any) -> Any:
@@ -69,10 +87,27 @@ class Tables:
     capacity: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, tree: Tree, pending: Int[Array, "T N"] | None = None) -> "Tables":
-        """The tables of `T` trees, which count pending paths only if some counts are given."""
+    def of(cls, tree: Tree, rule: Any, pending: Int[Array, "T N"] | None = None) -> "Tables":
+        """The tables of `T` trees, with the totals that a rule uses.
+
+        They count pending paths only if some counts are given.
+        """
         above = jnp.take_along_axis(tree.player, jnp.maximum(tree.parent, 0), 1, mode="clip")
-        fields = tree._asdict() | {"parent_player": above, "pending": pending, "size": None}
+        is_custom = not is_built_in(rule)
+        proves, has_spread = (getattr(rule, x, False) for x in ("uses_proofs", "is_scale_free"))
+        has_vector = proves or hasattr(rule, "backup") or tree.reward.shape[-1] > 1
+        is_exact = has(tree.flags, TERMINAL | PROVEN) & (tree.visits > 0)
+        fields = tree._asdict() | dict(
+            parent_player=above,
+            depth=depths(tree.parent) if is_custom else None,
+            return_lost=tree.rounding[..., 1],
+            value_lost=tree.rounding[..., 0],
+            squares=tree.squares if is_custom or has_spread else None,
+            mean_return=tree.mean_return if has_vector else None,
+            is_exact=is_exact.astype(jnp.int32) if proves else None,
+            pending=pending,
+            size=None,
+        )
         fields = merge_tree_axis(fields)
         return cls(
             jax.tree.map(Bits.of, fields["state"]),
@@ -95,6 +130,16 @@ class Tables:
     def tree(self) -> Tree:
         """The trees in their public form."""
         fields = self.by_tree() | {"size": self.size}
+        fields["rounding"] = jnp.stack([fields["value_lost"], fields["return_lost"]], -1)
+        fields["flags"] &= ~PROVEN
+        if fields["is_exact"] is not None:
+            is_proven = (fields["is_exact"] != 0) & ~has(fields["flags"], TERMINAL)
+            fields["flags"] |= is_proven.astype(jnp.int32) * PROVEN
+        if fields["squares"] is None:
+            fields["squares"] = jnp.zeros_like(fields["value_sum"])
+        if fields["mean_return"] is None:
+            mean = fields["return_sum"] / jnp.maximum(fields["visits"], 1).astype(jnp.float32)
+            fields["mean_return"] = own_value(mean[..., None], fields["parent_player"])[..., None]
         return Tree._make(fields[name] for name in Tree._fields)
 
     def row(self, t: Int[Array, "..."], node: Int[Array, "..."] | int = 0) -> Int[Array, "..."]:

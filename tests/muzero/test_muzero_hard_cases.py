@@ -190,7 +190,7 @@ def test_rmcts_in_rounds_stops_at_max_depth():
     output = table_search("rmcts_policy", tables, [0], 30, max_depth=1, rounds=3, temperature=0)
     tree = output.search_tree
     assert output.action == 1
-    assert (tree.nodes.size, tree.summary().visit_counts.sum()) == (3, 30)
+    assert ((tree.node_visits > 0).sum(), tree.summary().visit_counts.sum()) == (3, 30)
     np.testing.assert_allclose(tree.summary().qvalues, [[2, 3]], atol=1e-5)
     np.testing.assert_allclose(tree.children_rewards[0, 0], [0, 1])
     np.testing.assert_allclose(tree.children_values[0, 0], [4, 4])
@@ -206,7 +206,8 @@ def test_rmcts_in_rounds_stops_at_max_depth():
         (dict(reward=np.zeros((1, 2, 1))), ValueError, r"reward must have shape \[B\]"),
         (dict(temperature=-1), ValueError, "temperature must be at least 0"),
         (dict(key=0), TypeError, "key must be a JAX key"),
-        (dict(qtransform=np.tanh), TypeError, "qtransform tanh is not supported"),
+        (dict(qtransform="mix"), TypeError, "qtransform must be a function"),
+        (dict(qtransform=lambda tree, node: 0.0), ValueError, r"must return shape \[A\]"),
         (dict(qtransform=ours.qtransform_by_min_max), TypeError, "min_value"),
         (
             dict(

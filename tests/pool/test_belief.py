@@ -203,3 +203,18 @@ def test_belief_puct_with_rollouts_beats_random_moves():
     agent = Agent(jaxmcts.puct, jaxmcts.rollout_evaluator(game), **options)
     result = match(game, agent, random_agent(), jax.random.key(0), num_games=24, opening_moves=0)
     assert result.score >= 0.75
+
+
+@pytest.mark.parametrize("search", [jaxmcts.puct, jaxmcts.rmcts, jaxmcts.gumbel])
+def test_ruin_in_a_few_worlds_outweighs_a_small_gain_in_most(search):
+    class Mine(Cells):
+        """Action 0 takes 0.25. Action 1 takes 0.5, unless the item is in cell 1."""
+
+        def step(self, state, action):
+            pay = jnp.where(action == 0, 1, jnp.where(state[0] == 0, 2, -4))
+            return jnp.stack([state[0], state[1], 2, pay])
+
+    game, worlds = Mine(), jnp.int32([[0, -1, 0, 0]] * 3 + [[1, -1, 0, 0]])
+    inputs = jaxmcts.uniform_evaluator(game), game.view(worlds[0], 0), jax.random.key(0)
+    result = jaxmcts.belief_search(search, game, *inputs, worlds=worlds, num_simulations=32)
+    assert result.policy[1] > 0.5 and result.action == 0

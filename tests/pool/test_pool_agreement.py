@@ -33,7 +33,7 @@ def test_one_pending_leaf_and_one_key_give_the_visits_of_puct(num_outcomes):
 )
 def test_max_n_and_advance_equal_plain_python(players, pending, first_play, max_actions):
     toy = random_toy(players, 6, discount=0.9, end_turn_action=5)
-    options = dict(first_play=first_play, virtual_loss=0.5, max_actions=max_actions)
+    options = dict(c_puct=1.5, first_play=first_play, virtual_loss=0.5, max_actions=max_actions)
     pool = toy.pool(max_pending_leaves_per_tree=pending, **options)
     options |= dict(discount=0.9, leaves_per_call=pending, truncate="prefix", keep=5)
     plain = [plain_search.Puct(position, players, **options) for position in toy.positions]

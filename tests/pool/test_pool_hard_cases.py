@@ -62,8 +62,10 @@ def toy():
 
 
 @functools.cache
-def searched(rounds=600, pending=4, max_actions=3, key=0):
-    pool = toy().pool(max_actions=max_actions, max_pending_leaves_per_tree=pending, key=key)
+def searched(rounds=600, pending=4, max_actions=3, key=0, **options):
+    pool = toy().pool(
+        max_actions=max_actions, max_pending_leaves_per_tree=pending, key=key, **options
+    )
     root = toy().search(pool, rounds)
     return pool, {name: {k: x[t] for k, x in root.items()} for t, name in enumerate(CASES)}
 
@@ -90,7 +92,10 @@ def test_cycles_and_long_chains_return_and_are_accounted_for():
     assert case("cycle")["root_visit_count"] == 600  # A line has only one leaf to give.
     visits = case("chain")["root_visit_count"]
     assert visits > 600
-    assert_allclose(case("chain")["root_value"], (visits - 301) / visits, rtol=1e-5)
+    assert case("chain")["root_value"] == 1
+    textbook = case("chain", c_puct=1.5)
+    visits = textbook["root_visit_count"]
+    assert_allclose(textbook["root_value"], (visits - 301) / visits, rtol=1e-5)
 
 
 def test_nothing_below_a_terminal_state_is_a_node():

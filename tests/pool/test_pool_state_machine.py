@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 from pooling import assert_same, everything, random_toy
 
 import jaxmcts
+from jaxmcts.tree import PROVEN, TERMINAL
 
 NODES = 32
 
@@ -125,8 +126,10 @@ class Machine:
         below = np.zeros_like(tree.visits)
         t, node = np.nonzero(tree.parent >= 0)
         np.add.at(below, (t, tree.parent[t, node]), tree.visits[t, node])
-        inner = (tree.visits > 0) & (tree.flags & 1 == 0)
+        visited = tree.visits > 0
+        inner = visited & (tree.flags & (TERMINAL | PROVEN) == 0)
         assert_array_equal(tree.visits[inner], below[inner] + 1)
+        assert (tree.visits > below)[visited].all()
         if self.slots > 1:  # Virtual loss lies on the paths of pending leaves alone.
             paths = jax.device_get(self.pool._pool.forest.tables).by_tree()["pending"]
             assert_array_equal(abs(paths[:, 0]), waiting * (tree.visits[:, 0] > 0))

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmcts
 from jaxmcts.platforms import Platform, tracing_for
+from jaxmcts.tree import PROVEN
 
 ROOTS, STATES, ACTIONS, BUDGET = 64, 512, 4, 64
 SEARCHES = {
@@ -23,6 +24,8 @@ SEARCHES = {
     "rmcts-4-rounds": functools.partial(jaxmcts.rmcts, rounds=4),
     "gumbel": jaxmcts.gumbel,
 }
+DEFAULT = {name: {} if name == "gumbel" else {"c_puct": None} for name in SEARCHES}
+"""The options that undo `run`'s own, and so leave each search to its defaults."""
 every_search = pytest.mark.parametrize("name", SEARCHES)
 three_searches = pytest.mark.parametrize("name", ["puct", "rmcts", "gumbel"])
 busiest_searches = pytest.mark.parametrize("name", ["puct-4-leaves", "rmcts-4-rounds", "gumbel"])
@@ -36,7 +39,8 @@ _DEFAULTS = {
 
 def as_on_accelerator(on=True):
     """While it is active, a CPU traces exactly the code that accelerators run."""
-    return tracing_for(Platform.ACCELERATOR if on else None)
+    on_cpu = jax.default_backend() == "cpu"  # Then there is no need to trace the other branch.
+    return tracing_for(Platform.ACCELERATOR if on else Platform.CPU if on_cpu else None)
 
 
 @contextlib.contextmanager
@@ -89,7 +93,8 @@ def run(name, toy, key=None, *, accelerator=False, **options):
     """Searches a toy, and returns NumPy arrays. New tables or numbers compile nothing."""
     options = {"num_simulations": BUDGET} | _DEFAULTS[name.split("-")[0]] | options
     shape = np.shape(toy.roots)
-    traced = {k: np.full(shape, options.pop(k), np.float32) for k in _TRACED if k in options}
+    numbers = [name for name in _TRACED if options.get(name) is not None]
+    traced = {name: np.full(shape, options.pop(name), np.float32) for name in numbers}
     call = _compiled(name, accelerator, tuple(sorted(options.items())))
     return jax.device_get(call(toy, keys(*shape) if key is None else key, traced))
 
@@ -133,7 +138,8 @@ def assert_sound_tree(toy, tree):
         assert_array_equal(tree.action[t, linked], ids)
         live = ~tables.terminal[state[:size]]
         below = np.bincount(parent, tree.visits[t, nodes], size)
-        assert_array_equal(tree.visits[t, :size][live], 1 + below[live])
+        ended = tree.visits[t, :size] - 1 - below  # A simulation ends at a node that is proven.
+        assert not ended[live & (tree.flags[t, :size] & PROVEN == 0)].any() and ended.min() >= 0
         assert not below[~live].any() and np.all(tree.visits[t, nodes] > 0)
         assert not tree.visits[t, size:].any()
 

@@ -3,12 +3,15 @@
 import jax
 import numpy as np
 import pytest
-from harness import ROOTS, assert_sound, keys, pack, play, run
+from harness import BUDGET, ROOTS, assert_sound, children, keys, pack, play, random_toy, run
 from numpy.testing import assert_allclose, assert_array_equal
+from plain_search import AdaptiveRmcts
 from toys import Position, end
 
 import jaxmcts
 from jaxmcts.games import ConnectFour
+from jaxmcts.hashing import mix_bits, seeds_of, unit_interval
+from jaxmcts.noise import Keys
 
 
 def random_tree(rng, players, depth):
@@ -32,6 +35,34 @@ def test_a_small_game_is_solved_exactly(players):
     assert_sound(toy, result)
     exact = [value[position.player] for position, value in zip(positions, values)]
     assert_allclose(result.value, exact * (ROOTS // 16), atol=1e-5)
+
+
+@pytest.mark.parametrize(("players", "c_puct"), [(2, 1.0), (3, 1.0), (2, None)])
+def test_the_trees_are_those_of_the_formulas_in_plain_python(players, c_puct):
+    (positions, toy), rounds = random_toy(players), 16
+    result = run("rmcts", toy, rounds=rounds, c_puct=c_puct)
+    seeds = seeds_of(Keys.split(keys()).leaves)[:, None, None]
+    offsets = np.asarray(
+        unit_interval(mix_bits(mix_bits(seeds, np.arange(BUDGET)[:, None]), np.arange(rounds)))
+    )
+    compared = 0
+    for t, position in enumerate(positions):
+        offset = lambda node, round, t=t: offsets[t, node, round]
+        plain = AdaptiveRmcts(position, players, BUDGET, rounds, offset, c_puct)
+        if plain.margin < 2e-4:  # Rounding may have moved a sample point to the next edge.
+            continue
+        pairs, compared = [(0, plain.root)], compared + 1
+        for node, branch in pairs:
+            below = children(result.tree, t, node)
+            assert below.keys() == branch.children.keys() and node == branch.number
+            assert result.tree.visits[t, node] == branch.visits
+            value = result.tree.value_sum[t, node] / branch.visits
+            assert_allclose(value, branch.value[branch.position.player], atol=1e-4)
+            pairs += [(below[action], child) for action, child in branch.children.items()]
+        if c_puct:
+            policy = plain.root.policy
+            assert_allclose(result.policy[t, list(policy)], list(policy.values()), atol=1e-3)
+    assert compared > 0.7 * ROOTS
 
 
 def test_one_sure_win_proves_a_position_in_about_one_call_a_round():

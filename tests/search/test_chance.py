@@ -99,7 +99,7 @@ def test_a_chance_nodes_first_value_is_an_unbiased_sample():
     toy = pack([lottery((0.25, pays(1)), (0.75, inner))], num_outcomes=5, discount=0.5)
     values = [run("puct", toy, keys(seed=i), num_simulations=1).value for i in range(32)]
     found, counts = np.unique(values, return_counts=True)
-    assert_array_equal(found, [0.5 - 0.5 * 4, 1, 0.5 + 0.5 * (1 + 0.5 * 2)])
+    assert_array_equal(found, [0.5 - 4, 1, 0.5 + 1 + 0.5 * 2])
     assert_allclose(counts / counts.sum(), [0.375, 0.25, 0.375], atol=0.05)
 
 

@@ -215,21 +215,20 @@ def test_vmap_over_single_roots_copies_no_table(name):
 
 
 @three_searches
-def test_a_second_jitted_call_does_not_retrace(name):
+def test_the_evaluator_is_traced_as_often_at_any_budget(name):
+    """A loop that was unrolled, or traced for each platform, would trace it more."""
     _, toy = random_toy()
-    traces = []
 
-    @jax.jit
-    def search(toy, key, weight):
-        traces.append(weight)
-        options = {"gumbel_scale" if name == "gumbel" else "c_puct": weight}
-        return SEARCHES[name](toy.game, toy.evaluate, toy.roots, key, num_simulations=8, **options)
+    def traces(num_simulations):
+        calls = []
+        evaluate = lambda leaves: calls.append(leaves) or toy.evaluate(leaves)
+        options = dict(
+            num_simulations=num_simulations, **({"chunk_sizes": [8]} if name == "rmcts" else {})
+        )
+        jax.eval_shape(lambda: SEARCHES[name](toy.game, evaluate, toy.roots, keys(), **options))
+        return len(calls)
 
-    search.trace(toy, keys(), 1.0)
-    search.trace(
-        with_roots(toy.with_tables(value=-toy.tables.value), toy.roots[::-1]), keys(seed=1), 2.0
-    )
-    assert len(traces) == 1
+    assert traces(8) == traces(800) == 1
 
 
 @pytest.mark.parametrize("name", ["puct", "rmcts"])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from harness import (
     BUDGET,
+    DEFAULT,
     ROOTS,
     SEARCHES,
     assert_same,
@@ -64,7 +65,7 @@ def test_no_batch_axis(name):
     _, toy = random_toy()
     key = jax.random.key_data(keys()[5])
     single = SEARCHES[name](toy.game, toy.evaluate, int(toy.roots[5]), key, num_simulations=BUDGET)
-    assert_same(single, pick(run(name, toy), 5), tree=True)
+    assert_same(single, pick(run(name, toy, **DEFAULT[name]), 5), tree=True)
 
 
 @three_searches
@@ -212,7 +213,7 @@ def test_bad_roots_and_keys(name):
         SEARCHES[name](ConnectFour, toy.evaluate, toy.roots, keys(), num_simulations=4)
 
 
-@pytest.mark.parametrize(("players", "expected"), [(2, -0.1), (3, (0.1, -0.1, 0.7))])
+@pytest.mark.parametrize(("players", "expected"), [(2, -0.225), (3, (0.225, -0.225, 1.575))])
 def test_rollouts_average_random_play(players, expected):
     pay = lambda x: (x, -x, 7 * x)[:players]
     gamble = lottery((0.75, end(*pay(1))), (0.25, end(*pay(-1))))

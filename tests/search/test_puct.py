@@ -111,5 +111,5 @@ def test_real_games(game):
         line.append(line[-1].moves[int(rng.choice(list(line[-1].moves)))])
     positions = [line[i] for i in (0, len(line) // 2, -7, -5, -3, -2)]
     roots = jax.tree.map(lambda *x: np.stack(x), *(position.state for position in positions))
-    result = jaxmcts.puct(game, evaluate, roots, jax.random.key(0), num_simulations=100)
+    result = jaxmcts.puct(game, evaluate, roots, jax.random.key(0), num_simulations=100, c_puct=1.5)
     assert_matches(jax.device_get(result), [Puct(root, 2).run(100) for root in positions])

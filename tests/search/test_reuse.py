@@ -71,12 +71,12 @@ def test_advance_refuses_an_illegal_action_and_stays_on_minus_one():
 
 
 @functools.cache
-def self_play(name, budget, capacity):
+def self_play(name, budget, capacity, **settings):
     """Four moves inside `scan`, from the random three-player roots."""
 
     def play(toy):
         def move(tree, key):
-            options = dict(num_simulations=budget, capacity=capacity)
+            options = dict(num_simulations=budget, capacity=capacity, **settings)
             result = SEARCHES[name](toy.game, toy.evaluate, tree, key, **options)
             return jaxmcts.advance(toy.game, result.tree, result.action), (tree, result)
 
@@ -92,7 +92,7 @@ def test_continued_puct_equals_the_plain_search(name, leaves):
     compared = 0
     for t, root in enumerate(random_toy(3)[0]):
         plain = Puct(root, 3, leaves_per_call=leaves)
-        for _, result in self_play(name, 20, 80):
+        for _, result in self_play(name, 20, 80, c_puct=1.5):
             if plain.root.position.terminal:
                 assert (result.action[t], result.status[t]) == (-1, Status.TERMINAL_ROOT)
                 assert result.value[t] == 0
@@ -142,7 +142,7 @@ def test_two_searches_in_a_row_equal_one_long_one():
         tree = jaxmcts.puct(toy.game, toy.evaluate, toy.roots, keys(), num_simulations=1).tree
         return jaxmcts.puct(toy.game, toy.evaluate, tree, keys(), num_simulations=BUDGET - 1)
 
-    assert_same(twice(toy), run("puct", toy), tree=True)
+    assert_same(twice(toy), run("puct", toy, c_puct=None), tree=True)
 
 
 def test_a_tree_that_does_not_suit_the_search_is_refused():

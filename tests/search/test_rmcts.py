@@ -152,6 +152,34 @@ def box_lead(leaves):
     return jnp.zeros(leaves.action_mask.shape), boxes[:, 2] - boxes[:, 3]
 
 
+# Four of the results that Frankston and Howard's C code (MIT licence) gives over 1,000 runs, in
+# Dots-and-Boxes on margins with `box_lead`: the budget, c_puct, the value's mean and standard
+# deviation, and the likeliest edge with the mean and standard deviation of its weight.
+SEVEN_LEFT = [28, 27, 9, 32, 8, 22, 16, 33, 15, 29, 3, 35, 12, 36, 23, 17, 5, 26, 19, 20, 0, 1, 21]
+SEVEN_LEFT += [25, 4, 31, 13, 37, 30, 18, 14, 38, 10]
+FOUR_LEFT = [20, 27, 14, 32, 9, 0, 37, 19, 24, 11, 35, 34, 39, 6, 16, 22, 8, 3, 17, 21, 4, 25, 26]
+FOUR_LEFT += [1, 5, 30, 29, 12, 13, 36, 31, 28, 7, 23, 2, 10]
+AUTHORS = [
+    (SEVEN_LEFT, 16, 1.0, (4.996163, 0.218512), 6, (0.521607, 0.240093)),
+    (SEVEN_LEFT, 256, 2.0, (6.043977, 0.008305), 6, (0.754546, 0.048152)),
+    (FOUR_LEFT, 16, 1.0, (-0.791685, 0.135078), 33, (0.917761, 0.005927)),
+    (FOUR_LEFT, 256, 2.0, (1.298127, 0.004056), 33, (0.986585, 0.000011)),
+]
+
+
+def test_the_authors_results_that_need_no_network():
+    game, runs = DotsAndBoxes(payoff="margin"), 200
+    lines, budget, c_puct, *_ = zip(*AUTHORS)
+    repeated = lambda x: np.repeat(np.asarray(x)[:, None], runs, 1)
+    options = dict(num_simulations=256, budget=repeated(budget), c_puct=repeated(c_puct))
+    roots = jax.tree.map(repeated, play(game, lines))
+    result = jax.device_get(jaxmcts.rmcts(game, box_lead, roots, jax.random.key(0), **options))
+    for i, (*_, value, edge, weight) in enumerate(AUTHORS):
+        for ours, (mean, spread) in [(result.value[i], value), (result.policy[i, :, edge], weight)]:
+            error = max(spread, ours.std()) * np.sqrt(1 / runs + 1 / 1000)
+            assert abs(ours.mean() - mean) <= 5 * error + 2e-4
+
+
 @pytest.mark.parametrize("budget", [16, 256])
 @pytest.mark.parametrize(
     ("name", "game"),

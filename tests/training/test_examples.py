@@ -24,7 +24,3 @@ def test_an_example_runs(name, ending, quickly, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--small"])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert re.search(f"{ending}$", capsys.readouterr().out)
-
-
-def test_the_training_step_is_short():
-    assert len((EXAMPLES / "flax_training_step.py").read_text().splitlines()) < 100

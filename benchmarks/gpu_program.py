@@ -57,6 +57,9 @@ def _cases() -> list[Case]:
             cases.append(Case(game, "rmcts", *size, "27 rounds", waits=600))
     return [
         *cases,
+        Case("connect-four", "textbook", 1024, 32, "", 0, _LAUNCHES),
+        Case("connect-four", "own-rule", 1024, 32, "", 0, _LAUNCHES),
+        Case("othello", "own-rule", 1024, 128, "", 32, _LAUNCHES),
         Case("connect-four", "puct", 1024, 128, "self-play", 32, _LAUNCHES),
         Case("connect-four", "puct", 1024, 32, "learned model", 0, 50),
         Case("connect-four", "gumbel", 1024, 32, "learned model", 0, 50),
@@ -103,10 +106,17 @@ def program(case: Case, setup: setups.Setup) -> Callable:
         "4 leaves a call": {"leaves_per_call": 4},
         "16 actions a node": {"max_actions": 16},
     }.get(case.variant, {})
-    search = setups.searcher(getattr(jaxmcts, case.search), setup, case.simulations, **options)
+    search = setups.named_searcher(case.search, setup, case.simulations, **options)
     if case.variant == "continued tree":
         return lambda roots, key: search(jaxmcts.new_tree(setup.game, roots, capacity=32), key)
     return search
+
+
+@functools.cache
+def _peer(game: str, rule: str, roots: int, simulations: int) -> deviceless.Counts:
+    setup = setups.small(game, None)
+    search = policy_on_game(mctx, rule, *setup[:2], simulations)
+    return deviceless.gpu_counts(search, setups.openings(setup.game, roots), jax.random.key(0))
 
 
 def measure(case: Case, faults: list[str], peers: bool) -> list:
@@ -126,8 +136,8 @@ def measure(case: Case, faults: list[str], peers: bool) -> list:
     ]
     theirs = ["-"] * 3
     if peers and case.has_peer:
-        search = policy_on_game(mctx, case.search, *setup[:2], case.simulations)
-        peer = deviceless.gpu_counts(search, *arguments)
+        rule = "gumbel" if case.search == "gumbel" else "puct"
+        peer = _peer(case.game, rule, case.roots, case.simulations)
         limits.append(("temporary bytes", ours.temporary_bytes, peer.temporary_bytes))
         theirs = [peer.launches / case.simulations, peer.waits, peer.temporary_bytes / 1e6]
     name = ", ".join(row)

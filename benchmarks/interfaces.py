@@ -117,8 +117,8 @@ class Job(NamedTuple):
         return self._time(lambda *a: play(evaluate, *a, _MOVES), *self._inputs()) / _MOVES
 
     def pure_pool(self, _) -> float:
-        game, evaluate, unit = self.setup
-        options = dict(capacity=self.simulations, max_actions=self.max_actions, c_puct=1.5 * unit)
+        game, evaluate, _ = self.setup
+        options = dict(capacity=self.simulations, max_actions=self.max_actions)
 
         def step(pool, _):
             pool, chosen = jaxmcts.pool.select_leaves(pool)
@@ -132,8 +132,8 @@ class Job(NamedTuple):
 
     def pool_class(self, _) -> float:
         """From Python, with the evaluator as a jitted function of NumPy arrays."""
-        (game, evaluate, unit), roots = self.setup, self._inputs()[0]
-        options = dict(max_actions=self.max_actions, c_puct=1.5 * unit, capacity=self.simulations)
+        (game, evaluate, _), roots = self.setup, self._inputs()[0]
+        options = dict(max_actions=self.max_actions, capacity=self.simulations)
 
         @jax.jit
         def network(observation, action_id, to_play):

@@ -1,7 +1,8 @@
 """Times each search beside mctx, with the same game, evaluator and number of evaluations.
 
-Three rows compare like rules: our PUCT formula in both libraries, Gumbel search, and MuZero's rule.
-Two more put `puct` and `rmcts` beside `mctx.muzero_policy`, which an mctx user would run for them.
+Most rows compare like rules: textbook PUCT in both libraries, Gumbel search, and MuZero's rule.
+The default `puct`, and `rmcts`, stand beside `mctx.muzero_policy`, which an mctx user would run.
+"own-rule" is textbook PUCT as a user would write it for `jaxmcts.mcts`.
 "Repaired" is mctx with a backup loop that carries no `[N, A]` table.
 """
 
@@ -20,12 +21,14 @@ HEADER = [
     *("Game", "Roots x simulations", "Search", "mctx's rule", "µs a simulation", "mctx"),
     *("mctx repaired", "Times mctx", "Times the faster", "Compile s", "mctx's"),
 ]
-# For each of our searches, the rules of mctx that it stands beside.
+# For each of our searches, the rule of mctx that it stands beside.
 PEERS = {
-    "puct": {"textbook": "the same", "puct": "MuZero"},
-    "gumbel": {"gumbel": "the same"},
-    "muzero_policy": {"puct": "the same"},
-    "rmcts": {"puct": "MuZero"},
+    "textbook": ("textbook", "the same"),
+    "own-rule": ("textbook", "the same"),
+    "puct": ("puct", "MuZero"),
+    "gumbel": ("gumbel", "the same"),
+    "muzero_policy": ("puct", "the same"),
+    "rmcts": ("puct", "MuZero"),
 }
 
 
@@ -43,14 +46,13 @@ def compare(name, setup, shape, searches, **options):
         if search == "muzero_policy":
             run = policy_on_game(jaxmcts.muzero, "puct", *setup[:2], simulations)
         else:
-            run = setups.searcher(getattr(jaxmcts, search), setup, simulations, **options)
-        ours = measure(run, *arguments)
-        for rule, label in PEERS[search].items():
-            stock, repaired = peer(rule)
-            times = [m.seconds / roots / simulations * 1e6 for m in (ours, stock, repaired)]
-            gains = times[1] / times[0], min(times[1:]) / times[0]
-            compiles = ours.compile_seconds, min(stock.compile_seconds, repaired.compile_seconds)
-            yield name, f"{roots} x {simulations}", search, label, *times, *gains, *compiles
+            run = setups.named_searcher(search, setup, simulations, **options)
+        ours, (rule, label) = measure(run, *arguments), PEERS[search]
+        stock, repaired = peer(rule)
+        times = [m.seconds / roots / simulations * 1e6 for m in (ours, stock, repaired)]
+        gains = times[1] / times[0], min(times[1:]) / times[0]
+        compiles = ours.compile_seconds, min(stock.compile_seconds, repaired.compile_seconds)
+        yield name, f"{roots} x {simulations}", search, label, *times, *gains, *compiles
 
 
 def main():

@@ -117,3 +117,18 @@ def searcher(search, setup: Setup, simulations: int, **options):
         return result.action, result.policy, result.stats
 
     return run
+
+
+def named_searcher(name: str, setup: Setup, simulations: int, **options):
+    """`searcher` for a search's name, for "textbook" PUCT, or for that as a user's "own-rule"."""
+    c_puct = 1.5 * setup.unit
+
+    def rule(node):
+        q_value = jnp.where(node.visits > 0, node.q_value, node.value)
+        return q_value + c_puct * jnp.sqrt(node.total_visits) * node.prior / (1 + node.visits)
+
+    if name == "own-rule":
+        return searcher(jaxmcts.mcts, setup, simulations, rule=rule, **options)
+    if name == "textbook":
+        return searcher(jaxmcts.puct, setup, simulations, c_puct=c_puct, **options)
+    return searcher(getattr(jaxmcts, name), setup, simulations, **options)

@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--network", help="a run's folder (default: the shipped network)")
     parser.add_argument("--simulations", type=int, default=64)
     parser.add_argument("--rollouts", type=int, default=1000)
-    parser.add_argument("--c-puct", type=float, default=1.5, help="for the trained network")
+    parser.add_argument("--c-puct", type=float, help="for the trained network")
     parser.add_argument("--max-actions", type=int)
     parser.add_argument("--num-games", type=int, default=200)
     parser.add_argument(

@@ -162,7 +162,7 @@ def search_by_rule(
             tree = with_memory(tree, blank_memory(rules))
         legal = model.root_mask(tree)
         wanted = jnp.full_like(tree.size, count) if budget is None else budget
-        rules = started(rules, tree, legal, wanted, keys.noise)
+        rules = started(rules, tree, legal, wanted, jax.random.clone(keys.noise))
         noise = exploration.noise(keys.noise, legal)
         selector = Selector(
             with_explicit_closures(rules, *legal.shape),

@@ -17,6 +17,11 @@ from jaxmcts.shapes import Array, Bool, Float, Key
 _PROPOSALS = 4
 
 
+def split_each(keys: Key[Array, "T"], count: int) -> tuple[Key[Array, "T"], ...]:
+    """`count` new keys from each key. `jax.debug_key_reuse` cannot follow a transposition."""
+    return jax.vmap(lambda key: tuple(jax.random.split(key, count)))(keys)
+
+
 class Keys(NamedTuple):
     """A root's key, split by use."""
 
@@ -27,7 +32,7 @@ class Keys(NamedTuple):
     @classmethod
     def split(cls, keys: Key[Array, "T"]) -> "Keys":
         """Splits each key."""
-        return cls(*jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(keys))
+        return cls(*split_each(keys, 3))
 
 
 class RootNoise(NamedTuple):

@@ -39,22 +39,30 @@ def join_arrays(arrays: Any, rest: Any) -> Any:
     return structure.unflatten([x.value if x else next(arrays) for x in static])
 
 
+def trace_anew(function: Callable[..., Any], *args: Any) -> tuple[Any, list[Any], Any]:
+    """A function's jaxpr, what it closes over, and the structure of its result.
+
+    The jaxpr takes the closure as its first arguments, and so keeps no tracer alive.
+    """
+    # JAX caches traces by function, so a new one sees what the closure holds today.
+    closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)  # noqa: PLW0108
+    inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=inputs)
+    return jaxpr, list(closed.consts), jax.tree.structure(shapes)
+
+
 def with_explicit_closure(function: Callable[..., Any], *example: Any) -> jax.tree_util.Partial:
     """The function as a pytree, whose leaves are the traced arrays that it closes over.
 
     `jax.closure_convert` would leave in the closure those that are not being differentiated.
     """
-    # JAX caches traces by function, so a new one sees what the closure holds today.
-    closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*example)  # noqa: PLW0108
-    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
-    constants = [None if isinstance(x, jax.core.Tracer) else x for x in closed.consts]
+    jaxpr, closure, structure = trace_anew(function, *example)
+    constants = [None if isinstance(x, jax.core.Tracer) else x for x in closure]
 
     def call(traced: list[Any], *args: Any) -> Any:
         rest = iter(traced)
-        closure = [next(rest) if x is None else x for x in constants]
-        return jax.tree.unflatten(
-            structure, jax.core.eval_jaxpr(jaxpr, closure, *jax.tree.leaves(args))
-        )
+        inputs = [next(rest) if x is None else x for x in constants] + jax.tree.leaves(args)
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, [], *inputs))
 
-    traced = [x for x in closed.consts if isinstance(x, jax.core.Tracer)]
+    traced = [x for x in closure if isinstance(x, jax.core.Tracer)]
     return jax.tree_util.Partial(call, lax.stop_gradient(traced))

@@ -14,6 +14,7 @@ from jaxmcts.game import Game, State, extras
 from jaxmcts.leaves import Evaluator
 from jaxmcts.mcts import as_search
 from jaxmcts.models.game import GameModel
+from jaxmcts.noise import split_each
 from jaxmcts.pytrees import join_arrays, split_arrays
 from jaxmcts.result import SearchResult, draw_edge
 from jaxmcts.rule import Rule
@@ -96,7 +97,7 @@ def _policy_moves(
     truncate: str = "prior",
 ) -> Int[Array, "T"]:
     model = GameModel(game, max_actions, truncate)
-    worlds, leaves, draws = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(keys)
+    worlds, leaves, draws = split_each(keys, 3)
     if model.extras.view and model.extras.sample_world:  # An evaluator may read `leaves.state`.
         views = jax.vmap(model.extras.view)(states, jax.vmap(game.to_play)(states))
         states = jax.vmap(model.extras.sample_world)(views, worlds)

@@ -37,14 +37,14 @@ def recurse(
     Returns:
         The trees, the roots' policies by edge, and the cost.
     """
-    capacity = tree.capacity
+    capacity, rounds = tree.capacity, allocator.rounds
 
     def sizes_for(platform: Platform, trees: int) -> Sequence[int]:
-        return chunk_sizes or default_chunk_sizes(platform, trees, capacity, allocator.rounds)
+        return chunk_sizes or default_chunk_sizes(platform, trees, capacity, rounds)
 
     budget = jnp.full_like(tree.size, capacity) if budget is None else budget
     tree, keys, budget = vary((tree, keys, budget), (allocator, noise))
-    row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.flags[0, 0], keys[0])
+    row = (jax.tree.map(lambda x: x[0, 0], tree.state), tree.flags[0, 0], jax.random.clone(keys)[0])
     traced = {platform: sizes_for(platform, len(keys)) for platform in Platform}
     evaluator = capture(evaluate, row, [size for sizes in traced.values() for size in sizes])
     stepper = capture(step, vary(row, evaluator), map(max, traced.values()))
@@ -78,7 +78,7 @@ def recurse(
         nodes, policy, *counts = for_platform(search, batch, *model)
         return nodes.tree(), policy, *(jnp.broadcast_to(x, len(policy)) for x in counts)
 
-    batch = tree, allocator, noise, keys, budget
+    batch = tree, allocator, noise, jax.random.clone(keys), budget
     tree, policy, calls, rows = fold_vmap(batched, batch, stepper, evaluator)
     if allocator.rounds == 1:
         tree = tree._replace(flags=tree.flags.at[:, 0].add(BY_PRIOR))

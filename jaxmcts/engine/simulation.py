@@ -122,7 +122,7 @@ def simulate(
     """
     tree, keys = vary((tree, keys), (selector, budget))
     rows, number = len(keys) * slots, tree.size[0]
-    row = jax.tree.map(lambda x: x[0, 0], tree.state), number, keys[0], number
+    row = jax.tree.map(lambda x: x[0, 0], tree.state), number, jax.random.clone(keys)[0], number
     variants = (True, False) if selector.chance and slots == 1 else (True,)
     captured = [capture(functools.partial(expand, may_loop=x), row, [rows]) for x in variants]
 
@@ -134,7 +134,7 @@ def simulate(
         forest, calls, simulations = run_search(search, selector, tables, used)
         return forest.tables.tree(), jnp.broadcast_to(calls, keys.shape), simulations
 
-    batch = vary(tree, captured), selector, keys, budget
+    batch = vary(tree, captured), selector, jax.random.clone(keys), budget
     tree, calls, simulations = fold_vmap(batched, batch, *captured, rows_in_order=True)
     is_full = simulations < (num_simulations if budget is None else budget)
     return tree, Spent(calls[0], calls[0] * rows, is_full)

@@ -20,7 +20,7 @@ from jaxmcts.xla.indexing import read, write
 from jaxmcts.xla.kernel import fits_in_kernel
 from jaxmcts.xla.loops import for_each_row, for_each_slot
 from jaxmcts.xla.schedule import Forest, PathUpdate, Schedule
-from jaxmcts.xla.tables import Facts, Tables
+from jaxmcts.xla.tables import Facts, Tables, marks_of
 
 FREE, ROOT = -2, -1
 """`Pending.parent` of an empty slot, and of a slot that holds the root itself."""
@@ -182,9 +182,7 @@ def back_up(
         facts = Facts(
             reward=arrival.reward,
             discount=arrival.discount,
-            player=arrival.player,
-            parent_player=above.player,
-            flags=arrival.flags | evaluation.flags,
+            marks=marks_of(arrival.flags | evaluation.flags, above.player, arrival.player),
             parent=slot.parent,
             action=_action(tables, t, slot),
             estimate=own_value(evaluation.value, arrival.player),

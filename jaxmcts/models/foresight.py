@@ -9,6 +9,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmcts.game import Game, State, extras
+from jaxmcts.pytrees import trace_anew
 
 Sources = frozenset[int]
 """The leaves of the state that a value depends on, by their places."""
@@ -49,10 +50,10 @@ def _follow(jaxpr: Any, inputs: list[Sources], drawn: set[int]) -> list[Sources]
 
 def _trace(function: Callable[..., Any], state: State, *more: Any) -> tuple[set[int], Sources]:
     """The state's leaves that `function(state, *more)` draws from, and all that it reads."""
-    closed = jax.make_jaxpr(lambda *a: function(*a))(state, *more)  # noqa: PLW0108
-    jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
-    count = len(jax.tree.leaves(state))
-    inputs = [frozenset([i] if i < count else []) for i in range(len(jaxpr.invars))]
+    jaxpr, closure, _ = trace_anew(function, state, *more)
+    jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    places = [frozenset([i]) for i in range(len(jax.tree.leaves(state)))]
+    inputs = [frozenset()] * len(closure) + places + [frozenset()] * len(more)
     drawn: set[int] = set()
     return drawn, _union(_follow(jaxpr, inputs, drawn))
 

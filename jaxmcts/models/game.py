@@ -15,6 +15,7 @@ from jaxmcts.game import Extras, Game, State, extras
 from jaxmcts.leaves import Evaluator, Leaves
 from jaxmcts.models.foresight import foresight
 from jaxmcts.models.priors import finite_value, masked_prior
+from jaxmcts.noise import split_each
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 from jaxmcts.tree import (
     CHANCE,
@@ -196,8 +197,8 @@ class GameModel:
 
     def padding(self) -> State:
         """One position, with a leading axis, for rows that need no evaluation."""
-        keys = jax.random.key(0)[None]
-        start = conform(jax.vmap(self.game.init)(keys), self.state_type, "the state")
+        first, keys = jax.random.key(0)[None], jax.random.key(1)[None]
+        start = conform(jax.vmap(self.game.init)(first), self.state_type, "the state")
         if not self.has_chance:
             return start
         return self.run_chance(start, self.describe(start).flags, keys, start).state
@@ -230,13 +231,13 @@ class GameModel:
     def _sample_outcome(self, carry: tuple[ChanceRun, Array]) -> tuple[ChanceRun, Array]:
         run, keys = carry
         on = has(run.flags, CHANCE)
-        keys, draws = jax.vmap(jax.random.split, out_axes=1)(keys)
+        keys, draws = split_each(keys, 2)
         logits = jnp.log(jnp.where(on[:, None], self.outcome_probabilities(run.state), 1))
         outcome = jax.vmap(jax.random.categorical)(draws, logits).astype(jnp.int32)
         node = self.step(run.state, jnp.where(on, outcome, -1))
         reward = run.reward + run.discount[:, None] * node.reward
         longer = ChanceRun(node.state, node.flags, reward, run.discount * node.discount)
-        return where_rows(on, (longer, keys), carry)
+        return where_rows(on, longer, run), keys
 
     def action_rows(self, state: State) -> Truncation:
         """The rows of actions that the evaluator scores."""

@@ -88,6 +88,16 @@ def _pass_along(step: Callable[[Any, Any], Any], first: Any, levels: Any, shape:
     return lax.scan(advance, vary(spread(first), levels), numbered, unroll=True)[0]
 
 
+def _context(update: PathUpdate, first: Any, tables: Tables, *places: Array) -> Any:
+    """Each level's context, or zeros beyond the update's reach if it can do without."""
+    count = places[0].shape[1]
+    if not 0 < update.reach < count or update.needs_context(first) is True:
+        return update.context(tables, *places)
+    near = update.context(tables, *(x[:, : update.reach + 1] for x in places))
+    rest = [(0, 0), (0, count - update.reach - 1)]
+    return jax.tree.map(lambda x: jnp.pad(x, rest + [(0, 0)] * (x.ndim - 2)), near)
+
+
 def _messages(update: PathUpdate, first: Any, levels: Any, shape: Any) -> Any:
     """What reaches each level `[T D]` of the paths, given each one's totals, facts and context."""
     (trees, count), near = shape, None
@@ -186,7 +196,7 @@ class Frontiers:
 
         totals, facts = read((tables.totals, tables.facts), row)
         if update is not None:
-            levels = totals, facts, update.context(tables, t, node, on_path)
+            levels = totals, facts, _context(update, message, tables, t, node, on_path)
             totals, messages = update.step(*levels, _messages(update, message, levels, node.shape))
             tables = tables.replace(totals=write(tables.totals, (row,), totals, on))
             message = jax.tree.map(lambda x: x[:, -1], messages)

@@ -7,17 +7,16 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxmcts.pytrees import trace_anew
+
 
 class Replay:
     """A function's equations without the unused ones, and the values known so far."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        # JAX caches traces by function, so a new one sees what the closure holds today.
-        closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)  # noqa: PLW0108
-        self.jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
-        self._structure: Any = jax.tree.structure(shapes)
-        self._values = dict(zip(self.jaxpr.constvars, closed.consts))
-        self._values.update(zip(self.jaxpr.invars, jax.tree.leaves(args)))
+        jaxpr, closure, self._structure = trace_anew(function, *args)
+        self.jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+        self._values = dict(zip(self.jaxpr.invars, [*closure, *jax.tree.leaves(args)]))
 
     def _value(self, var: Any) -> Any:
         return var.val if isinstance(var, Literal) else self._values[var]

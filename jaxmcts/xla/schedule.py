@@ -93,7 +93,10 @@ class PathUpdate(Protocol):
         """
 
     def needs_context(self, message: Any) -> Bool[Array, "..."] | bool:
-        """Whether `step` will use `context`. A CPU passes zeros otherwise."""
+        """Whether `step` will use `context`. It may get zeros otherwise.
+
+        Unless this is a plain True, an update with a `reach` needs none beyond that.
+        """
 
 
 class Schedule(Protocol):

@@ -18,15 +18,33 @@ class Facts(NamedTuple):
 
     reward: Float[Array, "... V"]
     discount: Float[Array, "..."]
-    player: Int[Array, "..."]
-    parent_player: Int[Array, "..."]
-    """The parent's mover, or at the root its own."""
-    flags: Int[Array, "..."]
+    marks: Int[Array, "..."]
+    """`flags`, `parent_player` and `player`, in a byte each. `marks_of` makes it."""
     parent: Int[Array, "..."]
     action: Int[Array, "..."]
     estimate: Float[Array, "..."]
     depth: Any
     """None for a built-in rule, which does not read it."""
+
+    @property
+    def flags(self) -> Int[Array, "..."]:
+        """The bits of `Tree.flags`."""
+        return self.marks & 0xFF
+
+    @property
+    def parent_player(self) -> Int[Array, "..."]:
+        """The parent's mover, or at the root its own."""
+        return self.marks >> 8 & 0xFF
+
+    @property
+    def player(self) -> Int[Array, "..."]:
+        """The mover."""
+        return self.marks >> 16
+
+
+def marks_of(flags: Array, parent_player: Array, player: Array) -> Int[Array, "..."]:
+    """`Facts.marks`. A row with fewer words takes an accelerator less memory."""
+    return flags | (parent_player & 0xFF) << 8 | player << 16
 
 
 class Totals(NamedTuple):
@@ -98,7 +116,7 @@ class Tables:
         has_vector = proves or hasattr(rule, "backup") or tree.reward.shape[-1] > 1
         is_exact = has(tree.flags, TERMINAL | PROVEN) & (tree.visits > 0)
         fields = tree._asdict() | dict(
-            parent_player=above,
+            marks=marks_of(tree.flags, above, tree.player),
             depth=depths(tree.parent) if is_custom else None,
             return_lost=tree.rounding[..., 1],
             value_lost=tree.rounding[..., 0],
@@ -122,7 +140,9 @@ class Tables:
 
     def by_tree(self) -> dict[str, Any]:
         """Every field by name, with the leading axes `T N`."""
-        fields = decoded(self.facts)._asdict() | decoded(self.totals)._asdict()
+        facts = decoded(self.facts)
+        fields = facts._asdict() | decoded(self.totals)._asdict()
+        fields |= {name: getattr(facts, name) for name in ("flags", "parent_player", "player")}
         fields |= {"state": decoded(self.state), "prior": self.prior, "child": self.child}
         fields |= {"action_id": self.action_id}
         return split_tree_axis(fields, (*self.size.shape, self.capacity))

@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxmcts.pytrees import trace_anew
 from jaxmcts.shapes import Array, Bool
 
 Carry = TypeVar("Carry")
@@ -127,7 +128,7 @@ class Captured:
         size, jaxpr = next((n, j) for n, j in reversed(self.jaxprs) if count % n == 0)
 
         def call(leaves: list[Array]) -> list[Array]:
-            return jax.core.eval_jaxpr(jaxpr, self.closures[size], *leaves)
+            return jax.core.eval_jaxpr(jaxpr, [], *self.closures[size], *leaves)
 
         if count == size:
             return self.result.unflatten(call(leaves))
@@ -145,14 +146,13 @@ def capture(function: Callable[..., Any], row: tuple[Any, ...], sizes: Iterable[
     closures, jaxprs = {}, []
     for size in sorted(set(sizes)):
         rows = jax.tree.map(lambda x, n=size: lax.broadcast(x, (n,)), row)
-        # JAX caches traces by function, so a new one sees what the closure holds today.
-        closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*rows)  # noqa: PLW0108
-        closures[size] = lax.stop_gradient([jnp.asarray(x) for x in closed.consts])
-        jaxprs.append((size, closed.jaxpr))
+        jaxpr, closure, result = trace_anew(function, *rows)
+        closures[size] = lax.stop_gradient([jnp.asarray(x) for x in closure])
+        jaxprs.append((size, jaxpr))
     varied = vary(row, closures)  # Under shard_map, later rows vary as the closure does.
     if any(a is not b for a, b in zip(jax.tree.leaves(varied), jax.tree.leaves(row))):
         return capture(function, varied, closures.keys())
-    _, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
-    by_argument = jax.tree.unflatten(jax.tree.structure(row), used)
+    _, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    by_argument = jax.tree.unflatten(jax.tree.structure(row), used[len(closure) :])
     reads = tuple(any(jax.tree.leaves(flags)) for flags in by_argument)
-    return Captured(closures, tuple(jaxprs), jax.tree.structure(shapes), reads)
+    return Captured(closures, tuple(jaxprs), result, reads)

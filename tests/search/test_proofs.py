@@ -124,7 +124,7 @@ def test_the_pool_proves_the_same_and_asks_for_no_proven_leaf():
 
 
 def test_a_proof_replaces_the_estimates_that_came_from_below_it():
-    """The root's first move leads to a choice between a long fog and a line that looked like a win."""
+    """The move leads to a choice between endless play and a line that looked like a win."""
     fog = Position()
     fog.moves = {0: fog}
     mirage = Position({0: Position({0: end(-1, 1)}, value=(1, -1))}, value=(1, -1))

@@ -21,6 +21,7 @@ class Nim:
     stones: int = 21
     num_actions = 3
     num_players = 2
+    zero_sum = True
 
     def init(self, key):
         return {"left": jnp.int32(self.stones), "mover": jnp.int32(0)}

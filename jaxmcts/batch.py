@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxmcts.checks import check_range
+from jaxmcts.pytrees import trace_anew
 from jaxmcts.shapes import Array, Int, Key, Shaped
 
 Pytree = TypeVar("Pytree")
@@ -107,19 +108,27 @@ def _on_each_device(function: Callable[..., Pytree], arguments: Any) -> Pytree:
     mesh, axes = _explicit_axes(arguments)
     if not axes:
         return function(*arguments)
-    ranks: list[int] = []
-
-    def local(*arguments: Any) -> Any:
-        results = function(*arguments)
-        ranks.extend(x.ndim for x in jax.tree.leaves(results))
-        return jax.tree.map(jnp.atleast_1d, results)
-
-    divided = jax.NamedSharding(mesh, jax.P(axes))
-    mapped = jax.shard_map(
-        local, mesh=mesh, in_specs=divided.spec, out_specs=divided.spec, check_vma=False
+    # `shard_map` cannot close over arrays on explicit axes, such as an evaluator's parameters. So
+    # the search is traced for one device's trees first, and its closure becomes an argument. The
+    # `jit` keeps it one equation, whose types are not checked again until `reshard` renames them.
+    divided, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P(axes), jax.P()))
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(divided.shard_shape(x.shape), x.dtype), arguments
     )
-    leaves, structure = jax.tree.flatten(mapped(*jax.sharding.reshard(arguments, divided)))
-    return structure.unflatten([x if rank else x.sum() for x, rank in zip(leaves, ranks)])
+    with jax.sharding.use_abstract_mesh(mesh):
+        jaxpr, closure, structure = trace_anew(jax.jit(function), *shapes)
+
+    def local(closure: list[Array], inputs: list[Array]) -> list[Array]:
+        results = jax.core.eval_jaxpr(jaxpr, [], *closure, *inputs)
+        here = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+        return [jnp.atleast_1d(x) for x in jax.sharding.reshard(results, here)]
+
+    specs: Any = dict(in_specs=(whole.spec, divided.spec), out_specs=divided.spec)
+    inputs = jax.sharding.reshard((closure, jax.tree.leaves(arguments)), (whole, divided))
+    results = jax.shard_map(local, mesh=mesh, **specs, check_vma=False)(*inputs)
+    return structure.unflatten(
+        [x if v.aval.ndim else x.sum() for x, v in zip(results, jaxpr.outvars)]
+    )
 
 
 def run_flat(function: Callable[..., Pytree], batch: Batch, *arguments: Any) -> Pytree:

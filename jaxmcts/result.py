@@ -63,13 +63,15 @@ class SearchResult(NamedTuple):
 
         None is after `belief_search`, whose worlds are only samples.
         """
-        tree, none = self.tree, jnp.zeros_like(self.visit_count, bool)
+        tree, is_tried = self.tree, self.visit_count > 0
         if tree.size.ndim != self.action.ndim:
-            return none
-        is_exact = (tree.parent == 0) & has(tree.flags, trees.TERMINAL | trees.PROVEN)
-        action = jnp.where(is_exact, tree.action, none.shape[-1])
-        marked = jnp.put_along_axis(none, action, True, -1, inplace=False, mode="drop")
-        return marked & (self.visit_count > 0)
+            return jnp.zeros_like(is_tried)
+        is_exact, count = edges_at(tree).is_exact, is_tried.shape[-1]
+        if tree.action_id is None:
+            return is_exact[..., :count] & is_tried
+        exact_ids = jnp.where(is_exact, tree.action_id[..., 0, :], -1)[..., None]
+        ids = jnp.arange(count, dtype=jnp.int32).reshape((1,) * is_exact.ndim + (count,))
+        return (exact_ids == ids).any(-2) & is_tried
 
 
 def visit_shares(visits: Int[Array, "T K"], prior: Float[Array, "T K"]) -> Float[Array, "T K"]:

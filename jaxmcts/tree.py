@@ -190,7 +190,9 @@ def resize(tree: Tree, capacity: int) -> Tree:
         return tree
 
     def fill(blank: Array, old: Array) -> Array:
-        return jax.lax.dynamic_update_slice(blank, old.astype(blank.dtype), (0,) * old.ndim)
+        if old.ndim == 1:  # The sizes.
+            return old
+        return jnp.concatenate([old.astype(blank.dtype), blank[:, tree.capacity :]], 1)
 
     return jax.tree.map(fill, blank_nodes(tree, capacity), tree)
 

@@ -251,15 +251,19 @@ class AdaptiveRmcts:
         within = sum(c.visits * self.discount**2 * c.variance for c in node.children.values())
         return (counts @ (values - np.average(values, weights=counts)) ** 2 + within) / counts.sum()
 
-    def unit(self, node):
+    def unit(self, node, counts_untried):
         if self.c_puct:
             return self.c_puct
         own = self.variance(node)
         deviation = math.sqrt((own + (self.discount**2 * self.root.variance or own)) / 2)
-        return 2.1 * max(deviation, 2**-20 * abs(node.value[node.position.player]), 1e-30)
+        mover, (_, visits, returns, _) = node.position.player, self.edges(node)
+        q = np.where(visits, returns[:, mover], node.value[mover])[(visits > 0) | counts_untried]
+        return 2.1 * max(
+            np.ptp(q) / 10, deviation, 2**-20 * abs(node.value[node.position.player]), 1e-30
+        )
 
     def hand_down(self, node, arriving, round, is_last):
-        mover, c = node.position.player, self.unit(node)
+        mover, c = node.position.player, self.unit(node, True)
         prior, visits, returns, exact = self.edges(node)
         q, total = returns[:, mover], node.visits + arriving
         if exact.all():
@@ -290,7 +294,7 @@ class AdaptiveRmcts:
                 yield node.children[action], share, True
 
     def combine(self, node):
-        mover, c = node.position.player, self.unit(node)
+        mover, c = node.position.player, self.unit(node, False)
         prior, visits, returns, exact = self.edges(node)
         q, tried, spent, policy = returns[:, mover], visits > 0, visits.sum(), 0 * prior
         node.visits, node.is_exact = spent + 1, exact.all()

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -153,6 +154,14 @@ def test_match_reports_from_the_first_agents_side(cli):
     assert 0.5 < low < answer["score"] <= high
     assert answer["num_games"] == 40
     assert f"score {answer['score']:.1%}" in cli(f"{command} --opening-moves 0")
+
+
+def test_proven_moves_are_marked(cli):
+    command = "search connect-four --network uniform -n 400 --moves"
+    rows = {line[0]: line for line in cli(f"{command} 171727").splitlines() if "%" in line}
+    assert "loses" in rows["1"] and "loses" not in rows["7"]
+    assert re.search(r"\n1 .* wins\n", cli(f"{command} 171716"))
+    assert json.loads(cli(f"{command} 171716 --json"))["proven"][0] is True
 
 
 def test_play_forgives_mistakes_and_ends_with_a_verdict(cli):

@@ -94,7 +94,7 @@ class GumbelRule:
         most, halving = min(self.most_considered, len(start.legal)), None
         if most <= (self.least_considered or most):
             halving = Halving.of(start, start.legal.sum(dtype=jnp.int32), most)
-        begun = start._replace(key=None, legal=None)
+        begun = start._replace(key=None)
         return dataclasses.replace(self, noise=noise, begun=begun, halving=halving)
 
     def _halving(self, root: Node) -> Halving:

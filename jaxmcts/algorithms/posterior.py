@@ -20,6 +20,7 @@ Posterior = Callable[[Float[Array, "K"], Float[Array, "K"], Float[Array, ""]], F
 """
 
 _SLACK, _STANDARD_ERRORS = 0.25, 2.0  # In deviations, by which a move may be below the mean.
+_LEAST_OF_SPAN = 0.1
 _STEPS = 8
 _TOLERANCE = 2e-6
 _LEAST = 1e-20  # Smaller priors count as 0, since float32 could not hold the steps below.
@@ -107,12 +108,14 @@ class Weighing:
         """The scale at a node whose counted edges have these returns."""
         if self.scale == "values":
             return self.c_puct
+        low, high = jnp.where(counted, q, 1e37).min(), jnp.where(counted, q, -1e37).max()
         if self.scale == "deviation":
             # The root's spread steadies that of a node with few visits, once a round has found it.
             at_root = jnp.where(node.root_variance > 0, node.root_variance, node.variance)
             deviation = jnp.sqrt((node.variance + at_root) / 2)
+            # Visits that crowd on one steady edge must not shrink it until the others get none.
+            deviation = jnp.maximum(deviation, _LEAST_OF_SPAN * (high - low))
             return self.c_puct * at_least_rounding(deviation, node.value)
-        low, high = jnp.where(counted, q, 1e37).min(), jnp.where(counted, q, -1e37).max()
         # Returns that differ only by rounding stay equal.
         return self.c_puct * jnp.maximum(high - low, 1e-4 * jnp.maximum(abs(low), abs(high)))
 

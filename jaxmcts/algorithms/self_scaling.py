@@ -16,11 +16,11 @@ from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Bool, Float, Int
 
 # Fitted on Connect-4 and Othello, in standard deviations.
-_EXPLORATION, _ROOT_EXPLORATION = 3.05, 4.6
+_EXPLORATION, _ROOT_EXPLORATION = 2.9, 4.6
 _UNTRIED_PENALTY = 0.25  # Times the prior that has been tried, as in Leela Zero.
-_ESTIMATE_WEIGHT = 0.15  # The share of the evaluator's own value in an untried edge's Q.
+_DEEPEST = 6.0  # No estimate counts as further below the mean, so every edge is tried again.
 _STANDARD_ERRORS = 2.0  # Taken from a Q, for its lower bound.
-_PRIOR_WEIGHT, _VISITS_WEIGHT = 0.1, 0.12  # Of their logarithms, in the choice of a move.
+_PRIOR_WEIGHT, _VISITS_WEIGHT = 0.07, 0.05  # Of their logarithms, in the choice of a move.
 
 _NEVER = -1e30  # A score below any other that is allowed.
 _ROUNDING = 2.0**-21  # Exact returns that are equal may differ by this share, as means.
@@ -60,13 +60,16 @@ class SelfScalingRule:
         visits, total = node.visits.astype(jnp.float32), node.total_visits.astype(jnp.float32)
         tried = node.visits > 0
         if self.first_play is None:
-            untried = _ESTIMATE_WEIGHT * _advantage(node, node.estimate)
-            untried -= _UNTRIED_PENALTY * jnp.where(tried, node.prior, 0).sum()
+            untried = -_UNTRIED_PENALTY * jnp.where(tried, node.prior, 0).sum()
         else:
             untried = _advantage(node, self.first_play)
         c = jnp.where(node.is_root, jnp.float32(_ROOT_EXPLORATION), jnp.float32(_EXPLORATION))
         bonus = jnp.where(node.is_exact, 0, c * jnp.sqrt(total) * node.prior / (1 + visits))
-        scores = jnp.where(tried, _advantage(node, node.q_value), untried) + bonus
+        # Visits to an exact edge all return the same, which must not pass for a small spread.
+        repeats = jnp.where(node.is_exact, visits - 1, 0).sum()
+        advantage = _advantage(node, node.q_value) * jnp.sqrt(1 - repeats / jnp.maximum(total, 1))
+        advantage = jnp.where(node.is_exact, advantage, jnp.maximum(advantage, -_DEEPEST))
+        scores = jnp.where(tried, advantage, untried) + bonus
         scores = jnp.where(self._is_lost(node), _NEVER, scores)
         if node.is_proven is False:
             return scores

@@ -53,7 +53,8 @@ def _trace(function: Callable[..., Any], state: State, *more: Any) -> tuple[set[
     jaxpr, closure, _ = trace_anew(function, state, *more)
     jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     places = [frozenset([i]) for i in range(len(jax.tree.leaves(state)))]
-    inputs = [frozenset()] * len(closure) + places + [frozenset()] * len(more)
+    none: list[Sources] = [frozenset()]
+    inputs = none * len(closure) + places + none * len(more)
     drawn: set[int] = set()
     return drawn, _union(_follow(jaxpr, inputs, drawn))
 

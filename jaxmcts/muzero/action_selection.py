@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxmcts.algorithms.gumbel import GumbelRule
 from jaxmcts.algorithms.muzero import AfterstateRule, MuZeroRule
+from jaxmcts.algorithms.qtransforms import QTransform
 from jaxmcts.batch import typed_key
 from jaxmcts.checks import count_option
 from jaxmcts.hashing import seeds_of
@@ -28,7 +29,7 @@ def _best(node: Node, scores: Float[Array, "A"]) -> Int[Array, ""]:
     return jnp.argmax(scores).astype(jnp.int32)
 
 
-def _bound(qtransform: TreeTransform, tree: Tree, index: Any) -> Callable[[Node], Array]:
+def _bound(qtransform: TreeTransform, tree: Tree, index: Any) -> QTransform:
     """The Q-transform of one node of a tree, in the form that a rule takes."""
 
     def transform(node: Node) -> Float[Array, "A"]:

@@ -67,7 +67,7 @@ class _Row(NamedTuple):
     """One node."""
 
     fields: dict[str, Any]
-    index: Int[Array, ""]
+    node: Int[Array, ""]
     depth: Int[Array, ""]
     seed: UInt[Array, ""]
 
@@ -108,11 +108,11 @@ def checked_action(action: Any, tree: Tree) -> Int[Array, ""]:
 def _select(
     selection: Selection, size: int, is_root: bool, key: Any, data: TreeData, row: _Row
 ) -> Any:
-    fields = jax.tree.map(lambda x: NodeView(x, row.index, size, is_root, row.seed), row.fields)
+    fields = jax.tree.map(lambda x: NodeView(x, row.node, size, is_root, row.seed), row.fields)
     tree = Tree(**fields, root_invalid_actions=data.invalid_actions, extra_data=data.extra_data)
     if is_root:
-        return checked_action(selection.at_root(key, tree, row.index, **data.settings), tree)
-    return checked_action(selection.below(key, tree, row.index, row.depth, **data.settings), tree)
+        return checked_action(selection.at_root(key, tree, row.node, **data.settings), tree)
+    return checked_action(selection.below(key, tree, row.node, row.depth, **data.settings), tree)
 
 
 @jax.tree_util.register_dataclass
@@ -155,9 +155,7 @@ class FunctionSelector:
         def one(functions: dict[bool, Any], data: TreeData, row: _Row) -> Array:
             if is_root is not None:
                 return functions[is_root](data, row)
-            return jnp.where(
-                row.index == 0, functions[True](data, row), functions[False](data, row)
-            )
+            return jnp.where(row.node == 0, functions[True](data, row), functions[False](data, row))
 
         for _ in range(node.ndim):
             one = jax.vmap(one)

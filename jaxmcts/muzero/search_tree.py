@@ -120,7 +120,8 @@ def node_of(tree: Tree, index: Any, is_root: Any = False, seed: Any = 0) -> Node
     """A node of one tree, as a rule sees it. Invalid actions are illegal if it `is_root`."""
     visits, logits = tree.children_visits[index], tree.children_prior_logits[index]
     legal = ~(jnp.asarray(tree.root_invalid_actions).astype(bool) & is_root)
-    never, prior = jnp.zeros_like(legal), masked_softmax(logits.astype(jnp.float32), legal)
+    never = jnp.zeros_like(legal)
+    prior = masked_softmax(logits.astype(jnp.float32), ~never)
     node = Node.of(
         Edges(visits, jnp.where(legal, prior, trees.NO_EDGE), visits, prior, never, never),
         *(tree.node_visits[index], jnp.float32(0), 0.0),

@@ -43,7 +43,7 @@ def _descend(
     def goes_on(node: Array, action: Array, depth: Array) -> Array:
         return (read(tree.children_index, t, node, action) != Tree.UNVISITED) & (depth < max_depth)
 
-    def step(walk: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(walk: Any) -> Any:
         going, keys, parent, action, depth = walk
         node = jnp.where(going, read(tree.children_index, t, parent, action), parent)
         keys, chosen = jax.vmap(choose, (0, 0, 0, 0, None))(keys, tree, settings, node, depth)

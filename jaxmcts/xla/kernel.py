@@ -151,7 +151,8 @@ def held(array: Array) -> Array:
 
 def _reads_before_writes(equations: list[Any]) -> set[int]:
     """The places of the reads whose table is written later."""
-    written, found = set(), set()
+    written: set[Any] = set()
+    found = set()
     for equation in equations:
         name, operands = equation.primitive.name, equation.invars
         if name in _WRITES:

@@ -91,9 +91,11 @@ def assert_true_proofs(toy, result):
 @pytest.mark.parametrize("name", ["puct", "puct-4-leaves", "rmcts-4-rounds"])
 def test_a_proven_value_is_that_of_an_exhaustive_search(name, kind):
     toy = small_games(kind)
-    result = run(name, toy, c_puct=None)
+    result = run(
+        name, toy, c_puct=None, num_simulations=400, **({"rounds": 27} if "rmcts" in name else {})
+    )
     assert_true_proofs(toy, result)
-    assert_array_equal(result.visit_count.sum(1), 63)
+    assert_array_equal(result.visit_count.sum(1), 399)
     if name != "rmcts-4-rounds":
         assert_array_equal(result.policy.argmax(1), result.action)
 

@@ -147,3 +147,27 @@ def test_dice_and_a_search_of_ones_own_train_under_strict_options():
 def test_values_are_scaled_to_the_game():
     toy = build([Position({0: end(30), 1: end(-30)})], num_actions=2, num_players=1)
     assert Settings.for_game(toy.game).value_scale == 30
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_two_players_learn_to_gain_together_at_any_scale(scale):
+    second = Position({0: end(-scale, -2 * scale), 1: end(scale, 2 * scale)}, player=1)
+    toy = build([Position({0: end(0, 0), 1: second})], num_actions=2, num_players=2, zero_sum=False)
+    settings = Settings.for_game(
+        toy.game, num_games=16, num_moves=4, width=16, blocks=0, num_simulations=8
+    )
+    learner = Learner(toy.game, settings)
+    state = learner.init()
+    for _ in range(40):
+        state, _ = learner.iterate(state, 0.01)
+    leaves = GameModel(toy.game).leaves(jnp.int32([0, 2]), jax.random.split(KEY))
+    logits, value = learner.evaluator(state.average)(leaves)
+    np.testing.assert_array_equal(logits.argmax(1), [1, 1])
+    np.testing.assert_allclose(value / scale, [[1, 2], [1, 2]], atol=0.3)
+
+
+def test_a_rule_may_be_the_search():
+    def ucb1(node):
+        return jnp.where(node.visits > 0, node.q_value + jnp.sqrt(1 / (node.visits + 1)), 9)
+
+    assert_learns_something(tiny(load_game("pig"), search=ucb1))

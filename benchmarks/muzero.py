@@ -27,7 +27,20 @@ def random_model(roots, actions, embedding):
     return params, jax.random.normal(keys[4], (roots, embedding))
 
 
-def searcher(library, policy, simulations):
+def by_one_node(tree, node):
+    return jnp.where(tree.children_visits[node] > 0, jax.nn.sigmoid(tree.qvalues(node)), 0)
+
+
+def by_whole_tree(tree, node):
+    values = jnp.where(tree.node_visits > 0, tree.node_values, tree.node_values[0])
+    q_value = (tree.qvalues(node) - values.min()) / (values.max() - values.min() + 1)
+    return jnp.where(tree.children_visits[node] > 0, q_value, 0)
+
+
+QTRANSFORMS = {"stock": None, "one-node": by_one_node, "whole-tree": by_whole_tree}
+
+
+def searcher(library, policy, simulations, qtransform=None):
     """`(params, embedding, key) -> (action, weights, value)`, with the policy's defaults."""
 
     def predict(params, embedding):
@@ -48,7 +61,9 @@ def searcher(library, policy, simulations):
     def search(params, embedding, key):
         logits, value, _ = predict(params, embedding)
         root = library.RootFnOutput(prior_logits=logits, value=value, embedding=embedding)
-        output = getattr(library, POLICIES[policy])(params, key, root, recurrent_fn, simulations)
+        options = {"qtransform": qtransform} if qtransform else {}
+        run = getattr(library, POLICIES[policy])
+        output = run(params, key, root, recurrent_fn, simulations, **options)
         return output.action, output.action_weights, output.search_tree.summary().value
 
     return search
@@ -62,10 +77,11 @@ def row(policy, size, actions, options):
         return timed.seconds * 1e6 / (roots * simulations)
 
     cell, limit = [policy, f"{roots} x {simulations}", actions], {"at_least": options.seconds}
-    ours = microseconds(measure(searcher(jaxmcts.muzero, policy, simulations), *inputs, **limit))
+    settings = policy, simulations, QTRANSFORMS[options.qtransform]
+    ours = microseconds(measure(searcher(jaxmcts.muzero, *settings), *inputs, **limit))
     if options.ours_only or not hasattr(mctx, POLICIES[policy]):
         return [*cell, ours, *"----"]
-    theirs = searcher(mctx, policy, simulations)
+    theirs = searcher(mctx, *settings)
     peers = list(map(microseconds, measure_variants(theirs, *inputs, **limit)))
     return [*cell, ours, *peers, peers[0] / ours, min(peers) / ours]
 
@@ -80,6 +96,7 @@ def main(arguments=None):
         default=[(1, 512), (64, 256), (1024, 32)],
         help="roots by simulations, such as 64x256",
     )
+    parser.add_argument("--qtransform", choices=QTRANSFORMS, default="stock")
     parser.add_argument("--actions", nargs="+", type=int, default=[18, 82, 362])
     parser.add_argument("--embedding", type=int, default=FEATURES, help="floats in an embedding")
     parser.add_argument("--seconds", type=float, default=0.5, help="least time for each figure")

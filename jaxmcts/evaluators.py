@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jaxmcts.arrays import where_rows
 from jaxmcts.checks import count_option
 from jaxmcts.game import Game
-from jaxmcts.hashing import mix_bits, seeds_of, unit_interval
+from jaxmcts.hashing import mix_bits, seeds_of
 from jaxmcts.leaves import Evaluator, Leaves
 from jaxmcts.models.game import GameModel
-from jaxmcts.shapes import Array, Float, Int, UInt
-from jaxmcts.tree import CHANCE, TERMINAL, has, own_value
-from jaxmcts.xla.reductions import best
+from jaxmcts.shapes import Array
+from jaxmcts.tree import TERMINAL, has, own_value
 from jaxmcts.xla.transforms import anywhere, loop
 
 
@@ -32,21 +31,6 @@ def uniform_evaluator(game: Game) -> Evaluator:
         return logits, jnp.zeros((len(logits), *players), jnp.float32)
 
     return evaluate
-
-
-def _uniforms(seeds: UInt[Array, "L"], like: Array) -> Float[Array, "L K"]:
-    return unit_interval(mix_bits(seeds[:, None], jax.lax.broadcasted_iota("int32", like.shape, 1)))
-
-
-def _random_action(model: GameModel, state: Any, flags: Array, seeds: Array) -> Int[Array, "L"]:
-    """A uniformly drawn legal action, or an outcome drawn by its probability."""
-    legal = model.legal_actions(state)
-    action = best(jnp.where(legal, _uniforms(seeds, legal), -1))
-    if model.extras.is_chance:
-        chance = has(flags, CHANCE)
-        odds = where_rows(chance, model.outcome_probabilities(state), 1)
-        action = jnp.where(chance, best(odds / -jnp.log(_uniforms(seeds, odds))), action)
-    return action
 
 
 def rollout_evaluator(game: Game, *, num_rollouts: int = 1, max_steps: int = 1000) -> Evaluator:
@@ -74,7 +58,7 @@ def rollout_evaluator(game: Game, *, num_rollouts: int = 1, max_steps: int = 100
         def play(carry: Any) -> Any:
             steps, state, flags, total, scale = carry
             live = ~has(flags, TERMINAL)
-            action = _random_action(model, state, flags, mix_bits(seeds, steps))
+            action = model.random_action(state, flags, mix_bits(seeds, steps))
             node = model.step(state, jnp.where(live, action, -1))
             total = where_rows(live, total + scale[:, None] * node.reward, total)
             return steps + 1, node.state, node.flags, total, scale * node.discount

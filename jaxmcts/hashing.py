@@ -22,7 +22,13 @@ def unit_interval(bits: UInt[Array, "..."]) -> Float[Array, "..."]:
     return ((bits >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-def seeds_of(keys: Key[Array, "T"]) -> UInt[Array, "T"]:
+def uniforms(seeds: UInt[Array, "..."], count: int) -> Float[Array, "... count"]:
+    """`count` numbers strictly between 0 and 1 for each seed."""
+    places = jax.lax.broadcasted_iota(np.int32, (*seeds.shape, count), seeds.ndim)
+    return unit_interval(mix_bits(seeds[..., None], places))
+
+
+def seeds_of(keys: Key[Array, "..."]) -> UInt[Array, "..."]:
     """A seed for each key."""
     words = jax.random.key_data(keys)
-    return mix_bits(mix_bits(words[:, 0], 0), words[:, -1])
+    return mix_bits(mix_bits(words[..., 0], 0), words[..., -1])

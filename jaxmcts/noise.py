@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxmcts.arrays import masked_softmax
 from jaxmcts.batch import Batch
 from jaxmcts.checks import check_range, is_static_zero
+from jaxmcts.hashing import seeds_of, uniforms
 from jaxmcts.shapes import Array, Bool, Float, Key
 
 _PROPOSALS = 4
@@ -83,9 +84,9 @@ def dirichlet(
     return masked_softmax(_deal(draws, mask), mask)
 
 
-def gumbel_noise(key: Key[Array, ""], mask: Bool[Array, "K"]) -> Float[Array, "K"]:
-    """A standard Gumbel draw for each edge in `mask`."""
-    return _deal(jax.random.gumbel(key, mask.shape, jnp.float32), mask)
+def gumbel_noise(keys: Key[Array, "..."], mask: Bool[Array, "... K"]) -> Float[Array, "... K"]:
+    """A standard Gumbel draw for each edge in `mask`. `jax.random` would slow a short search."""
+    return _deal(-jnp.log(-jnp.log(uniforms(seeds_of(keys), mask.shape[-1]))), mask)
 
 
 class Exploration(NamedTuple):

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 
 # The suite's time goes on compiling. This lowers only LLVM's effort: XLA's own passes all run.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# Tracing makes many objects, and at Python's own thresholds each collection walks all earlier ones.
+gc.set_threshold(100_000, 50, 100)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxmcts.arrays import where_rows
 from jaxmcts.game import State
+from jaxmcts.hashing import seeds_of
 from jaxmcts.leaves import Evaluator
 from jaxmcts.models.game import ChanceRun, GameModel, conform
 from jaxmcts.result import SearchResult, Status
@@ -169,8 +170,6 @@ def step(
 def random_step(model: GameModel, states: State, key: Key[Array, ""]) -> ChanceRun:
     """`step` with uniformly drawn legal moves. A game that would end stays where it is."""
     move_key, chance_key = jax.random.split(key)
-    ends = jnp.cumsum(model.legal_actions(states), 1, jnp.int32)
-    choice = jax.random.randint(move_key, (len(ends),), 0, ends[:, -1], jnp.int32)
-    return step(
-        model, states, (ends <= choice[:, None]).sum(1, dtype=jnp.int32), chance_key, states
-    )
+    count = len(jax.tree.leaves(states)[0])
+    seeds, decisions = seeds_of(jax.random.split(move_key, count)), jnp.zeros(count, jnp.int32)
+    return step(model, states, model.random_action(states, decisions, seeds), chance_key, states)

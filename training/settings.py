@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 import jaxmcts
+from jaxmcts.arena import Agent
 from jaxmcts.checks import check_range, count_option
 from jaxmcts.game import Game
 from jaxmcts.mcts import as_search
@@ -156,14 +157,13 @@ class Settings:
         options["num_simulations"] = self.num_simulations
         if model.compact:
             options["max_actions"] = self.max_actions
+        if model.extras.view is not None:  # The move is then drawn from the merged worlds.
+            options["temperature"] = 1.0
         options |= self.search_options
 
         def run(evaluate: jaxmcts.Evaluator, states: Any, key: jax.Array) -> SearchResult:
-            if model.extras.view is None:
-                return search(game, evaluate, states, key, **options)
-            views = jax.vmap(model.extras.view)(states, jax.vmap(game.to_play)(states))
-            merging: Any = dict(num_worlds=self.num_worlds, temperature=1.0) | options
-            return jaxmcts.belief_search(search, game, evaluate, views, key, **merging)
+            agent = Agent(search, evaluate, num_worlds=self.num_worlds, **options)
+            return agent.think(game, states, key)
 
         return SelfPlay(model, run, self.opening_moves, self.td_lambda, self.general_sum)
 

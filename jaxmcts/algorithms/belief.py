@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmcts.arrays import normalized, where_rows
+from jaxmcts.algorithms.belief_merge import merge_worlds
+from jaxmcts.arrays import where_rows
 from jaxmcts.batch import Batch, run_flat
 from jaxmcts.checks import count_option
 from jaxmcts.game import Game, State
@@ -16,11 +16,9 @@ from jaxmcts.leaves import Evaluator
 from jaxmcts.mcts import as_search
 from jaxmcts.models.game import GameModel, conform
 from jaxmcts.noise import Exploration, Keys
-from jaxmcts.result import SearchResult, Status, draw_edge
+from jaxmcts.result import SearchResult
 from jaxmcts.rule import Rule
-from jaxmcts.shapes import Array, Bool, Float, Key
-
-_NO_MOVE = int(Status.TERMINAL_ROOT | Status.CHANCE_ROOT)
+from jaxmcts.shapes import Array, Bool, Key
 
 
 def _given_worlds(
@@ -56,58 +54,6 @@ def _split(keys: Key[Array, "T"], count: int) -> Key[Array, "T W"]:
     return jax.vmap(lambda key: jax.random.split(key, count))(keys)
 
 
-def _clearly_worse(
-    roots: SearchResult, proven: Bool[Array, "T W A"], weight: Float[Array, "T W"]
-) -> Bool[Array, "T A"]:
-    """The moves whose mean return over the worlds is three standard errors below another's.
-
-    A mean of policies is a vote, which a move that is a little better in most worlds would win
-    against one that avoids ruin in a few.
-    """
-    visits, weight = roots.visit_count.astype(jnp.float32), weight[..., None]
-    misses = jnp.where(visits > 0, roots.q_value - roots.value[..., None], 0)
-    variance = (misses**2).sum(-1, keepdims=True) / jnp.maximum(
-        (visits > 0).sum(-1, "float32", keepdims=True), 1
-    )
-    noise = jnp.where(proven, 0, variance / jnp.maximum(visits, 1))
-    mean, margin = (weight * roots.q_value).sum(1), 3 * jnp.sqrt((weight**2 * noise).sum(1))
-    is_known = ((visits > 0) | (weight == 0)).all(1)
-    assured = jnp.where(is_known, mean - margin, -jnp.inf).max(-1, keepdims=True)
-    return is_known & (mean + margin < assured - 1e-5 * abs(assured))
-
-
-def _merge(
-    roots: SearchResult,
-    proven: Bool[Array, "T W A"],
-    sound: Bool[Array, "T W"],
-    temperature: Float[Array, "T"] | None,
-    keys: Key[Array, "T"],
-) -> SearchResult:
-    """One result a view, from results with the leading axes `T W`."""
-    counted = sound | ~sound.any(1, keepdims=True)
-    weight = normalized(counted.astype(jnp.float32))
-    policy = normalized((weight[..., None] * roots.policy).sum(1))
-    visits = jnp.where(counted[..., None], roots.visit_count, 0)
-    total = visits.sum(1, dtype=jnp.int32)
-    returns = (visits.astype(jnp.float32) * roots.q_value).sum(1)
-    choices = jax.nn.one_hot(roots.action, policy.shape[-1], dtype=jnp.float32)
-    votes = (weight[..., None] * choices).sum(1)
-    moves = (votes > 0).any(-1)
-    status = jnp.bitwise_or.reduce(jnp.where(counted, roots.status, 0), axis=1)
-    rejected = (~sound.all(1)).astype(jnp.int32) * int(Status.INCONSISTENT_WORLD)
-    is_worse = _clearly_worse(roots, proven, weight)
-    chances = jnp.where(is_worse, 0, policy)
-    chances = where_rows(chances.any(-1), chances, ((total > 0) & ~is_worse).astype(jnp.float32))
-    return roots._replace(
-        action=jnp.where(moves, draw_edge(chances, votes, temperature, keys), -1),
-        policy=policy,
-        value=(weight * roots.value).sum(1),
-        q_value=returns / jnp.maximum(total, 1).astype(jnp.float32),
-        visit_count=total,
-        status=jnp.where(moves, status & ~_NO_MOVE, status) | rejected,
-    )
-
-
 def belief_search(
     search: Callable[..., Any] | Rule,
     game: Game,
@@ -134,8 +80,8 @@ def belief_search(
         num_worlds: Worlds searched for each view. May be left out with `worlds`.
         worlds: States to search in place of samples, with the batch shape `[..., num_worlds]`.
         temperature: `action` is drawn from the merged `policy ** (1 / temperature)`. 0 takes the
-            highest, then the action that most worlds chose, then the lowest id. A move whose mean
-            return is clearly below another's is never drawn.
+            highest, then the action that most worlds chose, then the lowest id, but passes over a
+            move whose mean return is clearly below another's.
         **options: For `search`. `num_simulations` counts for each world, and an array with the
             views' batch shape gives one number a view.
 
@@ -197,6 +143,6 @@ def belief_search(
     )
     roots = batch.flatten(SearchResult._make([*found[:-2], None, None]))
     merged = batch.restore(
-        run_flat(_merge, batch, roots, batch.flatten(found.proven), sound, heat, keys.action)
+        run_flat(merge_worlds, batch, roots, batch.flatten(found.proven), sound, heat, keys.action)
     )
     return merged._replace(tree=found.tree, stats=found.stats)

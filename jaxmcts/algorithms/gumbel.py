@@ -1,7 +1,7 @@
 """Gumbel search: sequential halving at the root, and an improved policy below it."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxmcts.algorithms.halving import Halving
 from jaxmcts.algorithms.qtransforms import CompletedQ, QTransform
-from jaxmcts.arrays import masked_softmax, where_rows
+from jaxmcts.arrays import masked_softmax
 from jaxmcts.batch import Batch
 from jaxmcts.checks import check_range, count_option
 from jaxmcts.game import Game, extras
@@ -22,44 +23,13 @@ from jaxmcts.rule import Node, Start
 from jaxmcts.shapes import Array, Float, Int
 
 _TINY = float(np.finfo(np.float32).tiny)
+_TIE = 1e-3
 _PAPER = 16  # The candidates that the paper considers.
 _STATIC = {"static": True}
 
 
 def _logits(node: Node) -> Float[Array, "K"]:
     return jnp.where(node.prior > 0, jnp.log(jnp.maximum(node.prior, _TINY)), -1e9)
-
-
-class Halving(NamedTuple):
-    """The phases of sequential halving. Each sweeps over its candidates, and the last goes on."""
-
-    start: list[Int[Array, ""]]
-    """The root's visits when each phase begins."""
-    candidates: list[Int[Array, ""]]
-    earlier_sweeps: list[Int[Array, ""]]
-
-    @classmethod
-    def of(cls, start: Start, count: Int[Array, ""], most: int) -> "Halving":
-        """Splits the budget evenly over `log2(count)` phases (Algorithm 2)."""
-        count, levels = jnp.clip(count, 1, most), range(most.bit_length())
-        phases = jnp.maximum(sum((count > 2**i).astype(jnp.int32) for i in levels), 1)
-        budget = start.num_simulations - (start.total_visits == 0).astype(jnp.int32)
-        halving, spent, swept = cls([], [], []), jnp.maximum(start.total_visits, 1), 0 * count
-        for level in levels:
-            candidates = jnp.maximum(count >> level, jnp.minimum(count, 2))
-            for column, entry in zip(halving, (spent, candidates, swept)):
-                column.append(entry)
-            sweeps = jnp.maximum(lax.div(budget, phases * candidates), 1)
-            spent, swept = spent + sweeps * candidates, swept + sweeps
-        return halving
-
-    def sweep(self, root_visits: Int[Array, ""]) -> Int[Array, ""]:
-        """Which sweep is under way. It visits the edges that have had this many visits."""
-        now, *later = zip(*self)
-        for phase in later:
-            now = where_rows(phase[0] <= root_visits, phase, now)
-        start, candidates, earlier_sweeps = now
-        return earlier_sweeps + lax.div(root_visits - start, candidates)
 
 
 @jax.tree_util.register_dataclass
@@ -70,9 +40,9 @@ class GumbelRule:
     Attributes:
         sigma: Puts returns on the scale of logits.
         noise: The Gumbel noise of the root's edges, or before `start`, perhaps only its scale.
-        most_considered: Candidates at the root.
-        least_considered: If given, only this many need be. The others are candidates as far as
-            they have at least half of an even share of the prior.
+        most_considered: The most candidates at the root.
+        least_considered: If given, there are as many candidates as moves with at least half of an
+            even share of the prior, but no fewer than this.
         resample: Whether `1 / sqrt(visits)` of a node's visits follow its prior, below the root.
             The improved policy never returns to an action that looked bad once, which with chance
             may have been bad luck.
@@ -113,6 +83,8 @@ class GumbelRule:
         """`gumbel + logit + sigma(Q)` of the edges with this many visits in this search."""
         eligible = root.legal & (root.visits - root.listed(self.begun.visits) == visits)
         scores = root.listed(self.noise) + (_logits(root) + self.sigma(root))
+        # Among equal returns, a sure gain comes before a lucky estimate, and a sure loss after it.
+        scores += jnp.where(root.is_exact, _TIE * jnp.sign(root.q_value - root.value), 0)
         return jnp.where(eligible, scores, -jnp.inf)
 
     def score_root(self, root: Node) -> Float[Array, "K"]:

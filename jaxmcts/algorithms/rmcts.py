@@ -23,7 +23,7 @@ from jaxmcts.rule import Node
 from jaxmcts.shapes import Array, Float, Int
 
 # The default `c_puct`, in standard deviations of the returns. Fitted on Connect-4 and Othello.
-_DEVIATIONS, _ADAPTIVE_DEVIATIONS = 3.8, 2.1
+_DEVIATIONS, _ADAPTIVE_DEVIATIONS = 2.5, 2.1
 
 
 @jax.tree_util.register_dataclass

@@ -18,6 +18,7 @@ from jaxmcts.shapes import Array, Bool, Float, Int
 # Fitted on Connect-4 and Othello, in standard deviations.
 _EXPLORATION, _ROOT_EXPLORATION = 2.9, 4.6
 _UNTRIED_PENALTY = 0.25  # Times the prior that has been tried, as in Leela Zero.
+_SURPRISE, _SURPRISE_WEIGHT = 3.0, 0.25
 _DEEPEST = 6.0  # No estimate counts as further below the mean, so every edge is tried again.
 _STANDARD_ERRORS = 2.0  # Taken from a Q, for its lower bound.
 _PRIOR_WEIGHT, _VISITS_WEIGHT = 0.07, 0.05  # Of their logarithms, in the choice of a move.
@@ -61,6 +62,9 @@ class SelfScalingRule:
         tried = node.visits > 0
         if self.first_play is None:
             untried = -_UNTRIED_PENALTY * jnp.where(tried, node.prior, 0).sum()
+            # If the tried edges are far worse than the evaluator said, a good one may be untried.
+            surprise = _advantage(node, node.estimate) - _SURPRISE
+            untried += _SURPRISE_WEIGHT * jnp.maximum(surprise, 0)
         else:
             untried = _advantage(node, self.first_play)
         c = jnp.where(node.is_root, jnp.float32(_ROOT_EXPLORATION), jnp.float32(_EXPLORATION))

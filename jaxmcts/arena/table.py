@@ -10,6 +10,7 @@ import numpy as np
 from jaxmcts.arrays import where_rows
 from jaxmcts.batch import Batch
 from jaxmcts.game import Game, State
+from jaxmcts.hashing import seeds_of
 from jaxmcts.models.game import GameModel, conform
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
 from jaxmcts.tree import CHANCE, TERMINAL, has
@@ -50,16 +51,15 @@ def referee(game: Game, table: Table, actions: Int[Array, "G"], may_end: bool = 
         mover = jnp.where(has(node.flags, TERMINAL), -1, node.player)
         return Table(node.state, key, payoff, mover), has(node.flags, CHANCE)
 
-    def draw(keys: Key[Array, "G"], weights: Array) -> Int[Array, "G"]:
-        logits = jnp.log(weights.astype(jnp.float32))
-        return jax.vmap(jax.random.categorical)(_fold(keys, 1), logits).astype(jnp.int32)
+    def draw(table: Table, at_chance: Array) -> Int[Array, "G"]:
+        flags = at_chance.astype(jnp.int32) * CHANCE
+        return model.random_action(table.state, flags, seeds_of(_fold(table.key, 1)))
 
     def roll(carry: tuple[Table, Array]) -> tuple[Table, Array]:
         table, chance = carry
-        odds = where_rows(chance, model.outcome_probabilities(table.state), 1)
-        return play(table, jnp.where(chance, draw(table.key, odds), WAIT))
+        return play(table, jnp.where(chance, draw(table, chance), WAIT))
 
-    drawn = draw(table.key, model.legal_actions(table.state))
+    drawn = draw(table, jnp.zeros_like(table.mover))
     actions = jnp.where(table.mover < 0, WAIT, jnp.where(actions == RANDOM, drawn, actions))
     carry = play(table, actions)
     after, _ = loop(lambda c: c[1].any(), roll, carry) if model.extras.is_chance else carry

@@ -175,8 +175,11 @@ def back_up(
         is_stored = which
     slots = jax.tree.map(jnp.ravel, (pending.tree, pending, node, is_new, is_stored))
 
+    # Read before the loop, since a read of this table inside it would make a CPU copy the table.
+    actions = _action(tables, slots[0], slots[1])
+
     def store(forest: Forest, leaf: Any) -> Forest:
-        (t, slot, node, is_new, on), arrival, evaluation = leaf
+        (t, slot, node, is_new, on), action, arrival, evaluation = leaf
         tables, parent = forest.tables, jnp.maximum(slot.parent, 0)
         above = read(tables.facts, tables.row(t, parent))
         facts = Facts(
@@ -184,7 +187,7 @@ def back_up(
             discount=arrival.discount,
             marks=marks_of(arrival.flags | evaluation.flags, above.player, arrival.player),
             parent=slot.parent,
-            action=_action(tables, t, slot),
+            action=action,
             estimate=own_value(evaluation.value, arrival.player),
             depth=None if above.depth is None else jnp.where(slot.parent < 0, 0, above.depth + 1),
         )
@@ -202,7 +205,7 @@ def back_up(
         )
         arrival = arrival._replace(state=None)
     forest = forest._replace(tables=tables.replace(size=sizes[:, -1]))
-    forest = for_each_row(store, forest, (slots, arrival, evaluation))
+    forest = for_each_row(store, forest, (slots, actions, arrival, evaluation))
 
     value: Any = evaluation.value.reshape(*which.shape, -1)
     update: Any = BackUp(selector)

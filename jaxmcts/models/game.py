@@ -12,11 +12,12 @@ from jaxmcts.arrays import where_rows
 from jaxmcts.batch import Batch
 from jaxmcts.checks import check_shape, count_option
 from jaxmcts.game import Extras, Game, State, extras
+from jaxmcts.hashing import seeds_of, uniforms
 from jaxmcts.leaves import Evaluator, Leaves
 from jaxmcts.models.foresight import foresight
 from jaxmcts.models.priors import finite_value, masked_prior
 from jaxmcts.noise import split_each
-from jaxmcts.shapes import Array, Bool, Float, Int, Key
+from jaxmcts.shapes import Array, Bool, Float, Int, Key, UInt
 from jaxmcts.tree import (
     CHANCE,
     NO_EDGE,
@@ -29,6 +30,7 @@ from jaxmcts.tree import (
     init_tree,
 )
 from jaxmcts.truncation import Truncation, truncate_actions
+from jaxmcts.xla.reductions import best
 from jaxmcts.xla.transforms import anywhere, loop
 
 
@@ -228,12 +230,26 @@ class GameModel:
         shape = (len(odds), self.extras.num_outcomes)
         return check_shape("chance_probabilities", odds, shape, "[L, num_outcomes]")
 
+    def random_action(
+        self, state: State, flags: Int[Array, "L"], seeds: UInt[Array, "L"]
+    ) -> Int[Array, "L"]:
+        """A uniformly drawn legal action, or at a chance state an outcome drawn by its odds."""
+        legal = self.legal_actions(state)
+        action = best(jnp.where(legal, uniforms(seeds, legal.shape[1]), -1))
+        if not self.has_chance:
+            return action
+        return jnp.where(has(flags, CHANCE), self._random_outcome(state, flags, seeds), action)
+
+    def _random_outcome(self, state: State, flags: Array, seeds: Array) -> Int[Array, "L"]:
+        """The first of independent exponential clocks to ring, whose rates are the odds."""
+        odds = where_rows(has(flags, CHANCE), self.outcome_probabilities(state), 1)
+        return best(odds / -jnp.log(uniforms(seeds, odds.shape[1])))
+
     def _sample_outcome(self, carry: tuple[ChanceRun, Array]) -> tuple[ChanceRun, Array]:
         run, keys = carry
         on = has(run.flags, CHANCE)
         keys, draws = split_each(keys, 2)
-        logits = jnp.log(jnp.where(on[:, None], self.outcome_probabilities(run.state), 1))
-        outcome = jax.vmap(jax.random.categorical)(draws, logits).astype(jnp.int32)
+        outcome = self._random_outcome(run.state, run.flags, seeds_of(draws))
         node = self.step(run.state, jnp.where(on, outcome, -1))
         reward = run.reward + run.discount[:, None] * node.reward
         longer = ChanceRun(node.state, node.flags, reward, run.discount * node.discount)
@@ -273,7 +289,7 @@ class GameModel:
         if players > 2 or (players == 2 and np.shape(value) == (count, 2)):
             value = check_shape(name, value, (count, players), "[L, P]")
             return value if self.num_values == players else (value[:, :1] - value[:, 1:]) / 2
-        value = check_shape(name, value, (count,), "[L]" if players == 1 else "[L, 2], or [L]")
+        value = check_shape(name, value, (count,), "[L]")
         first = jnp.where(to_play == 0, value, -value)
         return jnp.stack([first, -first][: self.num_values], -1)
 

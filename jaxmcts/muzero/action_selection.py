@@ -47,7 +47,7 @@ def _tie_seed(rng_key: Array, tree: Tree) -> Array:
     """Leaves the key unused where it can, since that lets `search` keep each node's choice."""
     if isinstance(tree.node_visits, NodeView):
         return tree.node_visits.seed
-    return seeds_of(typed_key(rng_key)[None])[0]
+    return seeds_of(typed_key(rng_key))
 
 
 def muzero_action_selection(

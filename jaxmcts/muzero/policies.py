@@ -19,7 +19,7 @@ from jaxmcts.checks import check_range, chunk_option, count_option
 from jaxmcts.engine.recursion import recurse
 from jaxmcts.engine.selection import Selector
 from jaxmcts.engine.simulation import simulate, simulate_in
-from jaxmcts.hashing import mix_bits, seeds_of, unit_interval
+from jaxmcts.hashing import seeds_of
 from jaxmcts.models.learned import Model, StagedModel, Step, StochasticModel, read_roots
 from jaxmcts.muzero import action_selection
 from jaxmcts.muzero.interface import (
@@ -37,10 +37,10 @@ from jaxmcts.muzero.qtransforms import (
 )
 from jaxmcts.muzero.search_tree import Tree, at_nodes, from_engine, logits_of, without_outcomes
 from jaxmcts.muzero.searching import grow_by_functions
-from jaxmcts.noise import Exploration, Keys, noisy_prior
+from jaxmcts.noise import Exploration, Keys, gumbel_noise, noisy_prior
 from jaxmcts.result import draw_edge, visit_shares
 from jaxmcts.rule import decided, started
-from jaxmcts.shapes import Array, Float, Int, Key
+from jaxmcts.shapes import Array, Float, Int
 
 
 class _Request(NamedTuple):
@@ -117,12 +117,6 @@ def _output(tree: Tree, action: Int[Array, "B"], weights: Float[Array, "B A"]) -
 def _with_noise(roots: Step, keys: Keys, exploration: Exploration) -> Step:
     noise = exploration.noise(keys.noise, roots.prior >= 0)
     return roots._replace(prior=noisy_prior(roots.prior, noise))
-
-
-def _gumbel_noise(keys: Key[Array, "B"], count: int) -> Float[Array, "B count"]:
-    """Hashed draws, since `jax.random` would take a tenth of a short search."""
-    bits = mix_bits(seeds_of(keys)[:, None], lax.iota("int32", count)[None])
-    return -jnp.log(-jnp.log(unit_interval(bits)))
 
 
 def _by_visits(
@@ -285,7 +279,7 @@ def gumbel_muzero_policy(
         return rule.decide(node)
 
     def search(roots: Step, keys: Keys, scale: Array, transform: QTransform | None) -> PolicyOutput:
-        noise = scale[:, None] * _gumbel_noise(keys.noise, roots.prior.shape[1])
+        noise = scale[:, None] * gumbel_noise(keys.noise, roots.prior >= 0)
         invalid, extra = roots.prior < 0, GumbelMuZeroExtraData(root_gumbel=noise)
         if transform is not None:
             nodes, rule = request.grow(roots, GumbelRule(transform, noise, considered), keys)

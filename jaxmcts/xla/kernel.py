@@ -149,6 +149,11 @@ def held(array: Array) -> Array:
     return lax.bitcast_convert_type(bits, array.dtype) if is_float else bits
 
 
+def after(table: Array, counts: Array) -> Array:
+    """The same integers, which XLA takes to be known only once `table` has been written."""
+    return held(counts | vary(_zero_from(table), counts))
+
+
 def _reads_before_writes(equations: list[Any]) -> set[int]:
     """The places of the reads whose table is written later."""
     written: set[Any] = set()

@@ -11,7 +11,7 @@ from jaxmcts.shapes import Array, Int
 from jaxmcts.xla.descent import Descent
 from jaxmcts.xla.frontiers import Frontiers, Routes
 from jaxmcts.xla.indexing import read, write
-from jaxmcts.xla.kernel import in_sequence
+from jaxmcts.xla.kernel import after, in_sequence
 from jaxmcts.xla.loops import cpu_loop, repeat
 from jaxmcts.xla.schedule import Forest, Schedule, Selector
 from jaxmcts.xla.stored_choices import StoredChoices
@@ -149,7 +149,10 @@ def run_step(
             )
             # The arrays may yet be moved to an accelerator, which must then rebuild the routes.
             path = write(routes.path, (roots, jnp.zeros_like(roots)), 0)
-            return Forest(forest.tables, routes._replace(path=path)), result
+            # A backup reads tables that the next step writes. XLA copies them unless it sees that
+            # the one comes first, and every step starts from the sizes.
+            size = after(forest.tables.totals.stored, forest.tables.size)
+            return Forest(forest.tables.replace(size=size), routes._replace(path=path)), result
         schedule = Frontiers(selector, forest.tables.capacity > routes.window)
         routes = loop(  # This runs at most once. A `cond` would copy the routes when it is false.
             lambda routes: (read(routes.path, roots)[:, 0] == 0).any(),

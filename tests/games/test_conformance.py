@@ -104,7 +104,7 @@ BROKEN = {
     r"no legal action \(game \d+, after actions \[1\]\)": changed(
         legal_actions=lambda _, s: jnp.full(2, s != 5)
     ),
-    "zero-sum": changed(rewards=lambda _, s: jnp.array([1.0, 0.0]) * (s >= 12)),
+    "zero-sum": changed(zero_sum=True, rewards=lambda _, s: jnp.array([1.0, 0.0]) * (s >= 12)),
     "observe must be finite": changed(observe=lambda _, s: 1 / (s - 3)),
     "render raised": changed(render=lambda _, s: s.board),
     r"parse_moves reads as \[-1\]": changed(parse_moves=lambda _, text: [int(text) - 1]),

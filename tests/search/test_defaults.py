@@ -1,6 +1,7 @@
 """With no settings, the searches are right at any scale, and in games that are not zero-sum."""
 
 import dataclasses
+import gc
 import os
 import subprocess
 import sys
@@ -295,6 +296,13 @@ def test_gumbel_search_tries_every_move_that_the_prior_does_not_rule_out():
     assert_array_equal((result.visit_count > 0).sum(1), [121, 16])
 
 
+def test_gumbel_search_takes_a_sure_win_over_lucky_estimates():
+    lucky = Position({0: end(-1, 1)}, player=1, value=(1, -1))
+    root = Position(dict.fromkeys(range(120), lucky) | {120: end(1, -1)})
+    toy = toys.build([root] * 2, num_actions=121, num_players=2)
+    assert_array_equal(default("gumbel", toy, num_simulations=1000, gumbel_scale=0.0).action, 120)
+
+
 def test_a_million_visits_lose_nothing_to_rounding():
     toy = toys.build([Position({0: end(0.9), 1: end(0.905)})], num_actions=2, num_players=1)
     result = run("puct", toy, num_simulations=10**6, capacity=4)
@@ -350,6 +358,7 @@ def test_jaxs_own_checks_find_nothing(name, check):
         noise = {} if name == "gumbel" else dict(temperature=1.0, dirichlet_fraction=0.25)
         return SEARCHES[name](game, evaluate, root, key, num_simulations=8, **noise).policy
 
+    gc.freeze()  # The check for leaks collects garbage after every trace.
     with check():
         assert jax.jit(search).lower(jax.random.key(0)).out_info.shape == (game.num_actions,)
 

@@ -71,7 +71,8 @@ class SelfScalingRule:
         bonus = jnp.where(node.is_exact, 0, c * jnp.sqrt(total) * node.prior / (1 + visits))
         # Visits to an exact edge all return the same, which must not pass for a small spread.
         repeats = jnp.where(node.is_exact, visits - 1, 0).sum()
-        advantage = _advantage(node, node.q_value) * jnp.sqrt(1 - repeats / jnp.maximum(total, 1))
+        per_unit = jnp.sqrt(1 - repeats / jnp.maximum(total, 1)) / node.deviation
+        advantage = (node.q_value - node.value) * per_unit
         advantage = jnp.where(node.is_exact, advantage, jnp.maximum(advantage, -_DEEPEST))
         scores = jnp.where(tried, advantage, untried) + bonus
         scores = jnp.where(self._is_lost(node), _NEVER, scores)

@@ -60,7 +60,7 @@ def _visited(totals: Totals, facts: Facts, value: Array, returns: Array) -> Tota
         mean += (returns - mean) * share[..., None]
     sums = dict(value_sum=value_sum, return_sum=return_sum, squares=squares, mean_return=mean)
     lost = dict(value_lost=value_lost, return_lost=return_lost)
-    return _released(totals._replace(visits=totals.visits + 1, **sums, **lost))
+    return _released(totals._replace(tally=totals.tally + 1, **sums, **lost))
 
 
 @dataclasses.dataclass(frozen=True)

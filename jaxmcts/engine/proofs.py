@@ -84,7 +84,7 @@ class BackUpWithProofs:
         # Another leaf of the same call may have proven the node since this path was chosen.
         known = totals.mean_return, jnp.zeros_like(facts.discount)
         return Partial(
-            _relayed, *where_rows(totals.is_exact != 0, known, (facts.reward, facts.discount))
+            _relayed, *where_rows(totals.is_exact, known, (facts.reward, facts.discount))
         )
 
     @property
@@ -99,7 +99,7 @@ class BackUpWithProofs:
         child = child.astype(jnp.int32)
         children = read_children(tables.totals, tables.row(t), child)
         is_other = (prior >= 0) & ((child <= 0) | (child != below[..., None]))
-        is_exact = is_other & (children.is_exact != 0)
+        is_exact = is_other & children.is_exact
         summarize = with_joint_reductions(self._summarize)
         siblings = summarize(facts, prior, children.mean_return, is_other, is_exact)
         return siblings, self.sampled.context(tables, t, node, below)
@@ -139,7 +139,7 @@ class BackUpWithProofs:
     def step(
         self, totals: Totals, facts: Facts, context: tuple[Siblings, Any], below: Return
     ) -> tuple[Totals, Return]:
-        was_exact, count = totals.is_exact != 0, totals.visits.astype(jnp.float32)
+        was_exact, count = totals.is_exact, totals.visits.astype(jnp.float32)
         is_proven, proven_value = self._proof(facts, context[0], below)
         is_exact = was_exact | is_proven | has(facts.flags, TERMINAL)
         value = where_rows(is_proven, proven_value, below.value)
@@ -151,7 +151,7 @@ class BackUpWithProofs:
         known = totals.value_sum / jnp.maximum(count, 1)
         own = jnp.where(was_exact & ~is_proven, known, own_value(value, facts.player))
         exact = with_value(sampled, facts, own, returns)
-        exact = exact._replace(squares=totals.squares, is_exact=jnp.ones_like(totals.is_exact))
+        exact = exact._replace(squares=totals.squares).marked_exact()
         revision = where_rows(is_exact, count[..., None] * (returns - totals.mean_return), revision)
         left = jnp.where(below.proofs_left < 0, _MOST_PROOFS, jnp.maximum(below.proofs_left - 1, 0))
         return where_rows(is_exact, exact, sampled), Return(

@@ -84,10 +84,10 @@ class Selector:
         totals, children, proves = (
             stored.totals,
             stored.children,
-            stored.totals.is_exact is not None,
+            stored.totals.proofs is not None,
         )
         is_terminal = has(stored.child_flags, TERMINAL)
-        is_exact = children.is_exact != 0 if proves else is_terminal
+        is_exact = children.is_exact if proves else is_terminal
         is_proven = proves and is_root is not False and is_settled(totals, stored.facts)
         if not self.is_ordered:  # A user's `~node.is_root` must not meet a Python bool.
             is_root, is_proven = jnp.asarray(is_root), jnp.asarray(is_proven)

@@ -5,12 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmcts.rule import is_built_in
 from jaxmcts.shapes import Array, Bool, Float, Int
 from jaxmcts.tree import PROVEN, TERMINAL, Tree, depths, has, own_value
 from jaxmcts.xla.encodings import Bits, Packed, decoded
 from jaxmcts.xla.indexing import read
+
+
+_EXACT = np.int32(-(2**31))
 
 
 class Facts(NamedTuple):
@@ -50,7 +54,8 @@ def marks_of(flags: Array, parent_player: Array, player: Array) -> Int[Array, ".
 class Totals(NamedTuple):
     """What each simulation through a node adds to. `Tree` describes the fields."""
 
-    visits: Int[Array, "..."]
+    tally: Int[Array, "..."]
+    """`visits`, with `is_exact` as the sign bit. Scoring a node then gathers one number fewer."""
     return_sum: Float[Array, "..."]
     value_sum: Float[Array, "..."]
     return_lost: Float[Array, "..."]
@@ -60,8 +65,8 @@ class Totals(NamedTuple):
     """None for a built-in rule that does not read deviations."""
     mean_return: Any
     """None where `return_sum` says the same, and neither proofs nor the rule's backup need it."""
-    is_exact: Any
-    """1 once the node is proven or found to be terminal. None unless the rule uses proofs."""
+    proofs: tuple[()] | None
+    """Not None if the rule uses proofs. It holds no array."""
     memory: Any
     pending: Any
     """Paths through the node that await their backup. None in a search of one leaf at a time.
@@ -69,10 +74,24 @@ class Totals(NamedTuple):
     It is negated while the node is *closed*: every leaf that could be selected below it is pending.
     """
 
+    @property
+    def visits(self) -> Int[Array, "..."]:
+        """The simulations that reached the node."""
+        return self.tally if self.proofs is None else self.tally & ~_EXACT
+
+    @property
+    def is_exact(self) -> Bool[Array, "..."]:
+        """With proofs, whether the node is proven, or has been found to be terminal."""
+        return self.tally < 0
+
+    def marked_exact(self) -> "Totals":
+        """The totals of a node that is exact."""
+        return self._replace(tally=self.tally | _EXACT)
+
 
 def is_settled(totals: Totals, facts: Facts) -> Bool[Array, "..."]:
     """Whether a visited node's return is known, so that no descent enters it."""
-    return has(facts.flags, TERMINAL) if totals.is_exact is None else totals.is_exact != 0
+    return has(facts.flags, TERMINAL) if totals.proofs is None else totals.is_exact
 
 
 def without_size(trees: Any) -> Any:
@@ -122,7 +141,8 @@ class Tables:
             value_lost=tree.rounding[..., 0],
             squares=tree.squares if is_custom or has_spread else None,
             mean_return=tree.mean_return if has_vector else None,
-            is_exact=is_exact.astype(jnp.int32) if proves else None,
+            tally=jnp.where(is_exact, tree.visits | _EXACT, tree.visits) if proves else tree.visits,
+            proofs=() if proves else None,
             pending=pending,
             size=None,
         )
@@ -140,8 +160,9 @@ class Tables:
 
     def by_tree(self) -> dict[str, Any]:
         """Every field by name, with the leading axes `T N`."""
-        facts = decoded(self.facts)
-        fields = facts._asdict() | decoded(self.totals)._asdict()
+        facts, totals = decoded((self.facts, self.totals))
+        fields = facts._asdict() | totals._asdict()
+        fields |= {"visits": totals.visits, "is_exact": totals.is_exact}
         fields |= {name: getattr(facts, name) for name in ("flags", "parent_player", "player")}
         fields |= {"state": decoded(self.state), "prior": self.prior, "child": self.child}
         fields |= {"action_id": self.action_id}
@@ -152,8 +173,8 @@ class Tables:
         fields = self.by_tree() | {"size": self.size}
         fields["rounding"] = jnp.stack([fields["value_lost"], fields["return_lost"]], -1)
         fields["flags"] &= ~PROVEN
-        if fields["is_exact"] is not None:
-            is_proven = (fields["is_exact"] != 0) & ~has(fields["flags"], TERMINAL)
+        if fields["proofs"] is not None:
+            is_proven = fields["is_exact"] & ~has(fields["flags"], TERMINAL)
             fields["flags"] |= is_proven.astype(jnp.int32) * PROVEN
         if fields["squares"] is None:
             fields["squares"] = jnp.zeros_like(fields["value_sum"])

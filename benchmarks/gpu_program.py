@@ -25,6 +25,7 @@ from jaxmcts.training import Settings
 
 _MOVES = 8
 _LAUNCHES = 40
+_WIDE_WITH_PROOFS = 45  # Proofs take about four launches, and Othello's step three more than most.
 
 
 class Case(NamedTuple):
@@ -49,9 +50,10 @@ def _cases() -> list[Case]:
     cases, waits = [], {32: 0, 128: 32}
     for game in setups.GAMES[:2]:
         for search in ("puct", "gumbel"):
-            cases += [Case(game, search, 1024, n, "", most, _LAUNCHES) for n, most in waits.items()]
-            cases.append(Case(game, search, 1024, 32, "self-play", 0, _LAUNCHES))
-            cases.append(Case(game, search, 1024, 32, "deterministic", 0, _LAUNCHES))
+            launches = _WIDE_WITH_PROOFS if (game, search) == ("othello", "puct") else _LAUNCHES
+            cases += [Case(game, search, 1024, n, "", most, launches) for n, most in waits.items()]
+            cases.append(Case(game, search, 1024, 32, "self-play", 0, launches))
+            cases.append(Case(game, search, 1024, 32, "deterministic", 0, launches))
         for size in ((1024, 128), (1, 2048)):
             cases.append(Case(game, "rmcts", *size, waits=100))
             cases.append(Case(game, "rmcts", *size, "27 rounds", waits=600))
@@ -59,6 +61,7 @@ def _cases() -> list[Case]:
         *cases,
         Case("connect-four", "textbook", 1024, 32, "", 0, _LAUNCHES),
         Case("connect-four", "own-rule", 1024, 32, "", 0, _LAUNCHES),
+        Case("othello", "textbook", 1024, 128, "", 32, _LAUNCHES),
         Case("othello", "own-rule", 1024, 128, "", 32, _LAUNCHES),
         Case("connect-four", "puct", 1024, 128, "self-play", 32, _LAUNCHES),
         Case("connect-four", "puct", 1024, 32, "learned model", 0, 50),

@@ -11,14 +11,22 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 gc.set_threshold(100_000, 50, 100)
 
 
+# The files that the README's command runs, with those in tests/games. The others are marked slow.
+_QUICK = """adaptive arena cli gumbel hard_cases install interface layers muzero_hard_cases
+pool_agreement pool_class puct reuse rmcts trainer view""".split()
+# These search tests share few programs with the rest, so they get a worker of their own.
+_APART = "composition schedules stored_choices wide_actions".split()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share compiled programs go to one worker: a folder's, or a file's."""
     for item in items:
-        shares = item.path.parent.name in ("search", "pool", "training")
-        item.add_marker(
-            pytest.mark.xdist_group(item.path.parent.name if shares else item.path.stem)
-        )
+        folder, name = item.path.parent.name, item.path.stem.removeprefix("test_")
+        group = folder if folder in ("search", "pool", "training") else name
+        item.add_marker(pytest.mark.xdist_group("apart" if name in _APART else group))
+        if name not in _QUICK and folder != "games":
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -23,13 +23,20 @@ from jaxmcts.rule import Node, Start
 from jaxmcts.shapes import Array, Float, Int
 
 _TINY = float(np.finfo(np.float32).tiny)
-_TIE = 1e-3
+_TIE = 2.0**-17
+_BELOW_ANY_Q = -1e37
 _PAPER = 16  # The candidates that the paper considers.
 _STATIC = {"static": True}
 
 
 def _logits(node: Node) -> Float[Array, "K"]:
     return jnp.where(node.prior > 0, jnp.log(jnp.maximum(node.prior, _TINY)), -1e9)
+
+
+def _sure_first(node: Node) -> Node:
+    """Breaks ties of Q: a sure gain comes before a lucky estimate, and a sure loss after it."""
+    nudge = jnp.where(node.is_exact, _TIE * (node.q_value - node.value), 0)
+    return node.replace(q_value=node.q_value + nudge)
 
 
 @jax.tree_util.register_dataclass
@@ -82,9 +89,7 @@ class GumbelRule:
     def _among(self, root: Node, visits: Int[Array, ""]) -> Float[Array, "K"]:
         """`gumbel + logit + sigma(Q)` of the edges with this many visits in this search."""
         eligible = root.legal & (root.visits - root.listed(self.begun.visits) == visits)
-        scores = root.listed(self.noise) + (_logits(root) + self.sigma(root))
-        # Among equal returns, a sure gain comes before a lucky estimate, and a sure loss after it.
-        scores += jnp.where(root.is_exact, _TIE * jnp.sign(root.q_value - root.value), 0)
+        scores = root.listed(self.noise) + (_logits(root) + self.sigma(_sure_first(root)))
         return jnp.where(eligible, scores, -jnp.inf)
 
     def score_root(self, root: Node) -> Float[Array, "K"]:
@@ -93,7 +98,7 @@ class GumbelRule:
     def score(self, node: Node) -> Float[Array, "K"]:
         """The improved policy less each edge's share of the visits (equation 14)."""
         visits = node.visits.astype(jnp.float32)
-        sigma = jnp.where(node.prior > 0, self.sigma(node), -1e37)  # Below a Q of any scale.
+        sigma = jnp.where(node.prior > 0, self.sigma(_sure_first(node)), _BELOW_ANY_Q)
         weights = node.prior * jnp.exp(sigma - sigma.max())
         policy = weights * (1 / jnp.maximum(weights.sum(), _TINY))
         if self.resample:

@@ -47,7 +47,7 @@ class SelfScalingRule:
 
     first_play: Float[Array, ""] | None = None
     least_return: float | None = dataclasses.field(default=None, metadata={"static": True})
-    scores_keep_order: ClassVar[bool] = False
+    scores_keep_order: ClassVar[bool] = True
     is_scale_free: ClassVar[bool] = True
     uses_proofs: ClassVar[bool] = True
 
@@ -74,7 +74,8 @@ class SelfScalingRule:
         per_unit = jnp.sqrt(1 - repeats / jnp.maximum(total, 1)) / node.deviation
         advantage = (node.q_value - node.value) * per_unit
         advantage = jnp.where(node.is_exact, advantage, jnp.maximum(advantage, -_DEEPEST))
-        scores = jnp.where(tried, advantage, untried) + bonus
+        # Measured from the untried edges, so that no prior among them is too small to count.
+        scores = jnp.where(tried, advantage - untried, 0) + bonus
         scores = jnp.where(self._is_lost(node), _NEVER, scores)
         if node.is_proven is False:
             return scores

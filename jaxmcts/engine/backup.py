@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxmcts.arrays import weighted_mean, where_rows
 from jaxmcts.engine.selection import Selector, Stored, is_open
 from jaxmcts.shapes import Array, Bool, Float
-from jaxmcts.tree import CHANCE, has, own_value
+from jaxmcts.tree import CHANCE, TERMINAL, has, own_value
 from jaxmcts.xla.indexing import read, read_children
 from jaxmcts.xla.tables import Facts, Tables, Totals
 
@@ -60,7 +60,8 @@ def _visited(totals: Totals, facts: Facts, value: Array, returns: Array) -> Tota
         mean += (returns - mean) * share[..., None]
     sums = dict(value_sum=value_sum, return_sum=return_sum, squares=squares, mean_return=mean)
     lost = dict(value_lost=value_lost, return_lost=return_lost)
-    return _released(totals._replace(tally=totals.tally + 1, **sums, **lost))
+    totals = totals._replace(tally=totals.tally + 1, **sums, **lost)
+    return _released(totals.marked_exact(has(facts.flags, TERMINAL)))
 
 
 @dataclasses.dataclass(frozen=True)

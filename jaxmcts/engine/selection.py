@@ -15,7 +15,7 @@ from jaxmcts.tree import CHANCE, NO_EDGE, TERMINAL, Edges, has
 from jaxmcts.xla.indexing import read, read_children
 from jaxmcts.xla.reductions import best, with_joint_reductions
 from jaxmcts.xla.schedule import ShortList
-from jaxmcts.xla.tables import Facts, Tables, Totals, is_settled
+from jaxmcts.xla.tables import Facts, Tables, Totals
 
 _STATIC = {"static": True}
 
@@ -86,9 +86,9 @@ class Selector:
             stored.children,
             stored.totals.proofs is not None,
         )
-        is_terminal = has(stored.child_flags, TERMINAL)
-        is_exact = children.is_exact if proves else is_terminal
-        is_proven = proves and is_root is not False and is_settled(totals, stored.facts)
+        is_exact = children.is_exact
+        is_terminal = has(stored.child_flags, TERMINAL) if proves else is_exact
+        is_proven = proves and is_root is not False and totals.is_exact
         if not self.is_ordered:  # A user's `~node.is_root` must not meet a Python bool.
             is_root, is_proven = jnp.asarray(is_root), jnp.asarray(is_proven)
         prior = noisy_prior(stored.prior, self.noise, is_root)

@@ -13,15 +13,13 @@ from jaxmcts.xla.encodings import Packed
 from jaxmcts.xla.indexing import On, read, write
 from jaxmcts.xla.loops import cpu_loop, when
 from jaxmcts.xla.schedule import Forest, PathUpdate, Selector
-from jaxmcts.xla.tables import Tables, is_settled
+from jaxmcts.xla.tables import Tables
 
 
 def enterable_child(tables: Tables, t: Array, node: Array, edge: Array) -> Array:
     """The child that an edge leads to if a descent goes on there, and otherwise 0."""
     child = jnp.maximum(read(tables.child, tables.row(t, node), edge).astype(jnp.int32), 0)
-    return jnp.where(
-        is_settled(*read((tables.totals, tables.facts), tables.row(t, child))), 0, child
-    )
+    return jnp.where(read(tables.totals, tables.row(t, child)).is_exact, 0, child)
 
 
 class Climb(NamedTuple):

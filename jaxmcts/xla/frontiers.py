@@ -32,7 +32,7 @@ from jaxmcts.xla.descent import Climb, step_up
 from jaxmcts.xla.encodings import decoded
 from jaxmcts.xla.indexing import On, read, write
 from jaxmcts.xla.schedule import Forest, PathUpdate, Selector
-from jaxmcts.xla.tables import Tables, is_settled, split_tree_axis
+from jaxmcts.xla.tables import Tables, split_tree_axis
 from jaxmcts.xla.transforms import loop, vary
 
 
@@ -158,7 +158,7 @@ class Frontiers:
         path = jnp.pad(path, [(0, 0), (0, 0), (0, routes.window - path.shape[-1])])
         path = jnp.concatenate([(depth[..., None] + 1).astype(path.dtype), path], -1)
 
-        edge, child, own = self._choose(tables, t, node, is_settled(totals, facts), depth)
+        edge, child, own = self._choose(tables, t, node, totals.is_exact, depth)
         frontier = jnp.where((child > 0) & (at(own, child) > 0), child, own)
         for _ in range((nodes - 1).bit_length()):
             frontier = jnp.where(frontier > 0, at(frontier, frontier), 0)
@@ -201,7 +201,7 @@ class Frontiers:
             tables = tables.replace(totals=write(tables.totals, (row,), totals, on))
             message = jax.tree.map(lambda x: x[:, -1], messages)
 
-        edge, child, own = self._choose(tables, t, node, is_settled(totals, facts), depth)
+        edge, child, own = self._choose(tables, t, node, totals.is_exact, depth)
         stored = read(routes.choice, tables.row(t, child))[..., 0].astype(jnp.int32)
         # The first node's child has its frontier in the table already, like one off the path.
         stays = (child > 0) & (child == on_path) & (node != first[:, None])

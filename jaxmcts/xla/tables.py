@@ -13,7 +13,6 @@ from jaxmcts.tree import PROVEN, TERMINAL, Tree, depths, has, own_value
 from jaxmcts.xla.encodings import Bits, Packed, decoded
 from jaxmcts.xla.indexing import read
 
-
 _EXACT = np.int32(-(2**31))
 
 
@@ -77,21 +76,16 @@ class Totals(NamedTuple):
     @property
     def visits(self) -> Int[Array, "..."]:
         """The simulations that reached the node."""
-        return self.tally if self.proofs is None else self.tally & ~_EXACT
+        return self.tally & ~_EXACT
 
     @property
     def is_exact(self) -> Bool[Array, "..."]:
-        """With proofs, whether the node is proven, or has been found to be terminal."""
+        """Whether the node is proven or has been found to be terminal, so no descent enters it."""
         return self.tally < 0
 
-    def marked_exact(self) -> "Totals":
-        """The totals of a node that is exact."""
-        return self._replace(tally=self.tally | _EXACT)
-
-
-def is_settled(totals: Totals, facts: Facts) -> Bool[Array, "..."]:
-    """Whether a visited node's return is known, so that no descent enters it."""
-    return has(facts.flags, TERMINAL) if totals.proofs is None else totals.is_exact
+    def marked_exact(self, on: Bool[Array, "..."] | bool = True) -> "Totals":
+        """The totals with `is_exact` set."""
+        return self._replace(tally=jnp.where(on, self.tally | _EXACT, self.tally))
 
 
 def without_size(trees: Any) -> Any:
@@ -133,7 +127,7 @@ class Tables:
         is_custom = not is_built_in(rule)
         proves, has_spread = (getattr(rule, x, False) for x in ("uses_proofs", "is_scale_free"))
         has_vector = proves or hasattr(rule, "backup") or tree.reward.shape[-1] > 1
-        is_exact = has(tree.flags, TERMINAL | PROVEN) & (tree.visits > 0)
+        is_exact = has(tree.flags, TERMINAL | PROVEN * proves) & (tree.visits > 0)
         fields = tree._asdict() | dict(
             marks=marks_of(tree.flags, above, tree.player),
             depth=depths(tree.parent) if is_custom else None,
@@ -141,7 +135,7 @@ class Tables:
             value_lost=tree.rounding[..., 0],
             squares=tree.squares if is_custom or has_spread else None,
             mean_return=tree.mean_return if has_vector else None,
-            tally=jnp.where(is_exact, tree.visits | _EXACT, tree.visits) if proves else tree.visits,
+            tally=jnp.where(is_exact, tree.visits | _EXACT, tree.visits),
             proofs=() if proves else None,
             pending=pending,
             size=None,

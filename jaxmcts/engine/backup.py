@@ -58,8 +58,8 @@ def _visited(totals: Totals, facts: Facts, value: Array, returns: Array) -> Tota
         mean = own_value((return_sum * share)[..., None], facts.parent_player)[..., None]
     elif mean is not None:
         mean += (returns - mean) * share[..., None]
-    sums = dict(value_sum=value_sum, return_sum=return_sum, squares=squares, mean_return=mean)
-    lost = dict(value_lost=value_lost, return_lost=return_lost)
+    sums: Any = dict(value_sum=value_sum, return_sum=return_sum, squares=squares, mean_return=mean)
+    lost: Any = dict(value_lost=value_lost, return_lost=return_lost)
     totals = totals._replace(tally=totals.tally + 1, **sums, **lost)
     return _released(totals.marked_exact(has(facts.flags, TERMINAL)))
 

@@ -53,8 +53,9 @@ def systematic_shares(
     The weights sum to 1 or less. They are summed as integers, so the shares always total `budget`
     and an edge of weight 0 gets none, whatever the order of the additions.
     """
-    units = (weights * 2.0**30).astype(jnp.int32)
-    ends = loops.running_sum(units)
+    ends = loops.running_sum((weights * 2.0**30).astype(jnp.int32))
+    # Not `ends` less the weights: XLA may compute those a second time, and round them otherwise.
+    starts = jnp.concatenate([jnp.zeros_like(ends[..., :1]), ends[..., :-1]], -1)
     total, budget = ends[..., -1:], budget[..., None]
 
     def points_below(end: Array) -> Array:
@@ -64,7 +65,7 @@ def systematic_shares(
         count = reach.astype(jnp.int32) + passes_offset.astype(jnp.int32)
         return jnp.where(end == total, budget, jnp.minimum(count, budget))
 
-    return points_below(ends) - points_below(ends - units)
+    return points_below(ends) - points_below(starts)
 
 
 def _with_value(work: Work, row: Array, value: Array, variance: Array, proof: Any, on: On) -> Work:

@@ -70,6 +70,11 @@ class Selector:
         return is_built_in(self.rule)
 
     @property
+    def proves(self) -> bool:
+        """Whether the rule uses proofs."""
+        return getattr(self.rule, "uses_proofs", False)
+
+    @property
     def root_width(self) -> int | None:
         """The most edges that a new root will visit, if the rule says. Chance has no limit."""
         return None if self.chance else getattr(self.rule, "root_width", None)

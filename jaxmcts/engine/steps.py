@@ -209,7 +209,7 @@ def back_up(
 
     value: Any = evaluation.value.reshape(*which.shape, -1)
     update: Any = BackUp(selector)
-    if getattr(selector.rule, "uses_proofs", False):
+    if selector.proves:
         update, value = BackUpWithProofs(update), Return.of_leaf(value)
     forest = _update_paths(schedule, forest, jnp.where(which, node, -1), update, value)
     return forest, pending.without(which)

@@ -126,7 +126,7 @@ class FunctionSelector:
     seeds: UInt[Array, "B"]
 
     rule = max_depth = root_width = None
-    chance = is_ordered = renews_leaves = False
+    chance = proves = is_ordered = renews_leaves = False
     has_root_rule = True
 
     @classmethod

@@ -45,6 +45,10 @@ class Selector(Protocol):
         """Whether the rule tries a node's untried edges in a fixed order."""
 
     @property
+    def proves(self) -> bool:
+        """Whether backups also prove values."""
+
+    @property
     def root_width(self) -> int | None:
         """The most edges that a new root will visit, if that is known."""
 

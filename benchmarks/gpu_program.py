@@ -23,7 +23,7 @@ from benchmarks.peer import policy_on_game
 from benchmarks.timing import print_table
 from jaxmcts.training import Settings
 
-_MOVES = 8
+_MOVES = 16
 _LAUNCHES = 40
 _WIDE_WITH_PROOFS = 45  # Proofs take about four launches, and Othello's step three more than most.
 

@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--network", help="a run's folder (default: the shipped network)")
     parser.add_argument("--simulations", type=int, default=64)
     parser.add_argument("--rollouts", type=int, default=1000)
-    parser.add_argument("--c-puct", type=float, help="for the trained network")
+    parser.add_argument("--c-puct", type=float, help="for both sides")
     parser.add_argument("--max-actions", type=int)
     parser.add_argument("--num-games", type=int, default=200)
     parser.add_argument(
@@ -31,8 +31,9 @@ def main() -> None:
     def row(name):
         game = load_game(name)
         options = dict(num_simulations=args.simulations, max_actions=args.max_actions)
+        options["c_puct"] = args.c_puct
         network = load_evaluator(args.network or name)
-        ours = Agent(jaxmcts.puct, network, c_puct=args.c_puct, **options)
+        ours = Agent(jaxmcts.puct, network, **options)
         if args.untrained:  # Its heads start at zero.
             theirs = Agent(jaxmcts.puct, jaxmcts.uniform_evaluator(game), **options)
         else:

@@ -172,8 +172,8 @@ def gumbel(
         >>> int(result.action)
         0
     """
-    if max_considered_actions is None:  # The first sweep may take up to half of the budget.
-        most, least = max(count_option("num_simulations", num_simulations) // 2, _PAPER), _PAPER
+    if max_considered_actions is None:  # The first sweep may take an eighth of the budget.
+        most, least = max(count_option("num_simulations", num_simulations) // 8, _PAPER), _PAPER
     else:
         most, least = count_option("max_considered_actions", max_considered_actions), None
     options = dict(gumbel_scale=gumbel_scale, value_scale=value_scale, maxvisit_init=maxvisit_init)

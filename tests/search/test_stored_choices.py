@@ -27,6 +27,7 @@ import jaxmcts
 
 P = jax.sharding.PartitionSpec
 OPTIONS = {"puct": dict(dirichlet_fraction=0.25), "gumbel": dict(max_considered_actions=2)}
+OPTIONS["puct-textbook"] = OPTIONS["puct"] | {"c_puct": 1.5}
 
 
 def wide_toy(chance):
@@ -40,7 +41,8 @@ def wide_toy(chance):
 
 def search(name, toy, roots, key):
     options = dict(num_simulations=150, capacity=150, **OPTIONS[name])
-    return SEARCHES[name](toy.game, toy.evaluate, roots, key, **options)._replace(stats=None)
+    function = SEARCHES[name.removesuffix("-textbook")]
+    return function(toy.game, toy.evaluate, roots, key, **options)._replace(stats=None)
 
 
 @functools.cache
@@ -55,7 +57,8 @@ def scored_on_the_way_down(name, chance):
     ("name", "chance", "accelerator"),
     [
         ("puct", True, False),
-        ("puct", True, True),
+        ("puct-textbook", True, False),
+        ("puct-textbook", True, True),
         ("gumbel", True, False),
         ("gumbel", False, False),
     ],

@@ -66,7 +66,7 @@ def _cases() -> list[Case]:
         Case("connect-four", "puct", 1024, 128, "self-play", 32, _LAUNCHES),
         Case("connect-four", "puct", 1024, 32, "learned model", 0, 50),
         Case("connect-four", "gumbel", 1024, 32, "learned model", 0, 50),
-        Case("connect-four", "puct", 1024, 32, "continued tree", 0, _LAUNCHES),
+        Case("connect-four", "puct", 1024, 32, "continued tree", 8, _LAUNCHES),
         Case("connect-four", "puct", 1024, 32, "4 leaves a call", 16, 50),
         Case("connect-four", "puct", 1024, 32, "pool", 8 * 32, 90),
         Case("othello", "puct", 1024, 32, "16 actions a node", 0, 60),

@@ -29,6 +29,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+def pytest_runtest_teardown(item, nextitem):
+    """Frees a group's compiled programs. XLA has crashed in a process that held thousands."""
+    groups = [x and x.get_closest_marker("xdist_group").args for x in (item, nextitem)]
+    if groups[0] != groups[1]:
+        importlib.import_module("jax").clear_caches()
+        gc.unfreeze()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of outside data, which is not part of the repository."""

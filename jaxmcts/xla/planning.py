@@ -21,7 +21,8 @@ from jaxmcts.xla.transforms import fold_vmap, loop, vary
 # The nodes of a path that an accelerator updates at once. Every simulation scores this many nodes
 # of every tree, so a batch with many edges takes half as many.
 _WINDOW, _MANY_EDGES = 64, 2**17
-_WINDOW_WITH_PROOFS = 48  # With more, XLA splits their backup into several kernels.
+# With proofs or wide nodes, XLA splits the work on a full window into more kernels.
+_SHORTER_WINDOW, _WIDE = 48, 16
 _BLOCKS = range(8, 17)  # Simulations between two tests of the trees' depth.
 _POOL_WINDOW = 16  # A pool carries its routes on a CPU too, so they are kept small.
 
@@ -73,8 +74,8 @@ def _on_accelerator(search: Search, selector: Selector, tables: Tables, used: in
     trees, count, slots = len(tables.size), search.num_simulations, search.slots
     longest = min(tables.capacity, (selector.max_depth or tables.capacity) + 1)
     window = _WINDOW if trees * tables.prior.shape[-1] <= _MANY_EDGES else _WINDOW // 2
-    if selector.proves:
-        window = min(window, _WINDOW_WITH_PROOFS)
+    if selector.proves or tables.prior.shape[-1] > _WIDE:
+        window = min(window, _SHORTER_WINDOW)
     routes = Routes.blank(tables, min(window, longest))
     shallow, deep = Frontiers(selector, deep=False), Frontiers(selector, longest > window)
     progress = _begin(shallow.rebuild(Forest(tables, routes), used), selector)

@@ -23,7 +23,6 @@ from benchmarks.peer import policy_on_game
 from benchmarks.timing import print_table
 from jaxmcts.training import Settings
 
-_MOVES = 16
 _LAUNCHES = 40
 _WIDE_WITH_PROOFS = 45  # Proofs take about four launches, and Othello's step three more than most.
 
@@ -40,6 +39,11 @@ class Case(NamedTuple):
     """A search."""
     launches: float = math.inf
     """A simulation, with the search's setup and result shared out among them."""
+
+    @property
+    def searches(self) -> int:
+        """Self-play makes several moves, which share the cost of its openings."""
+        return 1 if self.variant != "self-play" else 16 if self.simulations <= 32 else 8
 
     @property
     def has_peer(self) -> bool:
@@ -78,7 +82,9 @@ def _self_play(case: Case, setup: setups.Setup) -> Callable:
     settings = dataclasses.replace(
         _settings(setup.game), search=case.search, num_simulations=case.simulations
     )
-    return functools.partial(settings.self_play(setup.game).play, setup.evaluate, num_moves=_MOVES)
+    return functools.partial(
+        settings.self_play(setup.game).play, setup.evaluate, num_moves=case.searches
+    )
 
 
 _settings = functools.cache(Settings.for_game)
@@ -97,7 +103,7 @@ def _pool(case: Case, setup: setups.Setup) -> Callable:
 
 
 def program(case: Case, setup: setups.Setup) -> Callable:
-    """`(roots, key) ->` the results of the case's search, or of `_MOVES` of them in self-play."""
+    """`(roots, key) ->` the results of the case's searches."""
     if case.variant == "self-play":
         return _self_play(case, setup)
     if case.variant == "pool":
@@ -128,8 +134,7 @@ def measure(case: Case, faults: list[str], peers: bool) -> list:
     arguments = setups.openings(setup.game, case.roots), jax.random.key(0)
     flags = {"xla_gpu_deterministic_ops": True} if case.variant == "deterministic" else {}
     ours = deviceless.gpu_counts(program(case, setup), *arguments, **flags)
-    searches = _MOVES if case.variant == "self-play" else 1
-    launches, waits = ours.launches / searches / case.simulations, ours.waits / searches
+    launches, waits = ours.launches / case.searches / case.simulations, ours.waits / case.searches
     row = [case.game, f"{case.roots} x {case.simulations}", f"{case.search} {case.variant}".strip()]
     limits = [
         ("launches a simulation", launches, case.launches),

@@ -1,11 +1,6 @@
 """Games by name, as people type them."""
 
-import ast
-import importlib
 import inspect
-import os
-import re
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +11,7 @@ from jaxmcts.games.frontier import Frontier
 from jaxmcts.games.othello import Othello
 from jaxmcts.games.pgx_adapter import from_pgx
 from jaxmcts.games.pig import Pig
+from jaxmcts.imports import imported, plain, read_options
 
 GAMES: dict[str, Callable[..., Game]] = {
     "connect-four": ConnectFour,
@@ -31,51 +27,25 @@ _OTHER_SPELLINGS = {
 }
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_&-]", "", name.lower())
-
-
 def _pgx_game(name: str) -> Game:
     try:
         import pgx
     except ImportError:
         raise ValueError("pgx's games need pgx: pip install 'jaxmcts[pgx]'") from None
-    names = {_plain(known): known for known in pgx.available_envs()}
-    if _plain(name) not in names:
+    names = {plain(known): known for known in pgx.available_envs()}
+    if plain(name) not in names:
         raise ValueError(f"pgx has no game {name!r}: it has {', '.join(names.values())}")
-    return from_pgx(pgx.make(names[_plain(name)]))
-
-
-def _imported(module: str, name: str) -> Any:
-    module = module.removesuffix(".py")
-    if not all(part.isidentifier() for part in [*module.split("."), name]):
-        raise ValueError(f"{module}:{name} is not an import path, such as my.module:MyGame")
-    if os.getcwd() not in sys.path:  # An installed command does not look there by itself.
-        sys.path.append(os.getcwd())
-    try:
-        return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(f"cannot import the game {module}:{name}: {error}") from error
+    return from_pgx(pgx.make(names[plain(name)]))
 
 
 def _options(text: str, make: Callable[..., Game]) -> dict[str, Any]:
-    parameters = inspect.signature(make).parameters
-    names = {_plain(name): name for name in parameters}
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    options = {}
-    for item in filter(str.strip, text.split(",")):
-        typed, equals, value = map(str.strip, item.partition("="))
-        name = names.get(_plain(typed), typed)
-        if not equals or not (name in parameters or takes_any):
-            known = ", ".join(f"{name}=..." for name in parameters) or "no options"
-            raise ValueError(f"cannot read the option {item.strip()!r}: this game takes {known}")
-        try:
-            options[name] = ast.literal_eval(value)
-        except (ValueError, SyntaxError):
-            options[name] = value
-        if make in GAMES.values() and type(options[name]) is not type(parameters[name].default):
-            kind = "a word" if isinstance(parameters[name].default, str) else "a whole number"
-            raise ValueError(f"{name} must be {kind}, got {value!r}")
+    options = read_options(text, make, "game")
+    if make in GAMES.values():
+        for name, value in options.items():
+            default = inspect.signature(make).parameters[name].default
+            if type(value) is not type(default):
+                kind = "a word" if isinstance(default, str) else "a whole number"
+                raise ValueError(f"{name} must be {kind}, got {str(value)!r}")
     return options
 
 
@@ -93,17 +63,17 @@ def load_game(spec: str) -> Game:
     """
     name, _, rest = map(str.strip, spec.partition(":"))
     by_spelling = {
-        _plain(spelling): make
+        plain(spelling): make
         for known, make in GAMES.items()
         for spelling in (known, *_OTHER_SPELLINGS.get(known, ()))
     }
     member, _, options = map(str.strip, rest.partition(":"))
-    if _plain(name) == "pgx":
+    if plain(name) == "pgx":
         return _pgx_game(rest)
-    if member.isidentifier() and (_plain(name) not in by_spelling or member[0].isupper()):
-        make = _imported(name, member)
-    elif _plain(name) in by_spelling:
-        make, options = by_spelling[_plain(name)], rest.lower()
+    if member.isidentifier() and (plain(name) not in by_spelling or member[0].isupper()):
+        make, _ = imported(f"{name}:{member}", "game")
+    elif plain(name) in by_spelling:
+        make, options = by_spelling[plain(name)], rest.lower()
     else:
         raise ValueError(
             f"unknown game {spec!r}: choose {', '.join(GAMES)}, pgx:NAME or my.module:MyGame"

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 
-class _Same:
+class Static:
     """Makes anything a static argument of `jit`: by value if it has a hash, else by identity."""
 
     def __init__(self, value: Any) -> None:
@@ -23,13 +23,13 @@ class _Same:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._key == other._key
+        return isinstance(other, Static) and self._key == other._key
 
 
 def split_arrays(tree: Any) -> tuple[list[Any], Any]:
     """A pytree's arrays, and all the rest as one hashable value."""
     leaves, structure = jax.tree.flatten(tree)
-    static = [None if isinstance(x, jax.Array | np.ndarray) else _Same(x) for x in leaves]
+    static = [None if isinstance(x, jax.Array | np.ndarray) else Static(x) for x in leaves]
     return [x for x, same in zip(leaves, static) if same is None], (structure, tuple(static))
 
 

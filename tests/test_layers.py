@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).resolve().parents[1] / "jaxmcts"
 # A module may import from its own layer, and from earlier ones.
 LAYERS = [
     "shapes arrays checks hashing platforms pytrees native truncation batch noise game leaves tree"
-    " result rule allocator custom_rule",
+    " result rule allocator custom_rule imports",
     "xla",
     "models",
     "engine evaluators inspection conformance",

@@ -3,22 +3,29 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxmcts.training.weights import load_evaluator, shipped_network
+from jaxmcts.training.weights import load_evaluator, load_variables, save_network, shipped_network
 
 if TYPE_CHECKING:
-    from jaxmcts.training.arena import Agent, match
+    from jaxmcts.training.arena import Agent, match, tournament
     from jaxmcts.training.learner import Learner
     from jaxmcts.training.module import ResidualNetwork
+    from jaxmcts.training.objective import alphazero_loss
+    from jaxmcts.training.replay import Minibatch
+    from jaxmcts.training.run import DivergedError
     from jaxmcts.training.settings import Settings
-    from jaxmcts.training.trainer import DivergedError, train
+    from jaxmcts.training.trainer import StopTraining, train
 
 _MODULES = {
     "Agent": "arena",
-    "DivergedError": "trainer",
+    "DivergedError": "run",
     "Learner": "learner",
+    "Minibatch": "replay",
     "ResidualNetwork": "module",
     "Settings": "settings",
+    "StopTraining": "trainer",
+    "alphazero_loss": "objective",
     "match": "arena",
+    "tournament": "arena",
     "train": "trainer",
 }
 
@@ -26,11 +33,17 @@ __all__ = [
     "Agent",
     "DivergedError",
     "Learner",
+    "Minibatch",
     "ResidualNetwork",
     "Settings",
+    "StopTraining",
+    "alphazero_loss",
     "load_evaluator",
+    "load_variables",
     "match",
+    "save_network",
     "shipped_network",
+    "tournament",
     "train",
 ]
 

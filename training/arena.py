@@ -1,5 +1,5 @@
 """Agents, and matches between them."""
 
-from jaxmcts.arena import Agent, MatchResult, elo, match, random_agent
+from jaxmcts.arena import Agent, MatchResult, Standings, elo, match, random_agent, tournament
 
-__all__ = ["Agent", "MatchResult", "elo", "match", "random_agent"]
+__all__ = ["Agent", "MatchResult", "Standings", "elo", "match", "random_agent", "tournament"]

@@ -1,65 +1,67 @@
 """A run's folder. Every file is replaced in one step or appended to, so a kill loses nothing."""
 
 import contextlib
-import dataclasses
-import fcntl
 import json
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from jaxmcts.game import Game
-from jaxmcts.training.settings import Settings, check_names, find_search, name_search
+from jaxmcts.leaves import Evaluator
+from jaxmcts.training import record, weights
+from jaxmcts.training.adapter import Arrays
+from jaxmcts.training.checkpoints import Checkpoints
+from jaxmcts.training.files import UNFINISHED, replacing, write_json, writing
+from jaxmcts.training.lock import LOCK_FILE, claimed
+from jaxmcts.training.network import Architecture
+from jaxmcts.training.record import RUN_FILE
+from jaxmcts.training.settings import Settings, is_built_in, usual_spelling
 
-FORMAT = 1
 METRICS_FILE = "metrics.jsonl"
-_RUN_FILE = "run.json"
-_UNFINISHED = ".unfinished"
-# What a run had, if its file is older than these entries.
-_FIRST_RELEASE: dict[str, dict[str, Any]] = {
-    "settings": {"exploration": 1.5, "general_sum": False},
-    "architecture": {"general_sum": False},
-}
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
-    draft = path.with_name(path.name + _UNFINISHED)
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
-def _encode(value: Any) -> Any:
-    """JSON for the functions and arrays among a search's options."""
-    return {"function": name_search(value)} if callable(value) else np.asarray(value).tolist()
-
-
-def _record(game: Game, settings: Settings) -> dict[str, Any]:
-    """What `run.json` holds."""
-    record = {
-        "format": FORMAT,
-        "game": re.sub(r" at 0x\w+", "", repr(game)),
-        "architecture": dataclasses.asdict(settings.architecture(game)),
-        "settings": vars(settings) | {"search": name_search(settings.search)},
-    }
-    return json.loads(json.dumps(record, default=_encode))
+START_FILE = "start.npz"
+_KEPT_NETWORKS = 12
 
 
 def read_metrics(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """A run's `metrics.jsonl`, without a last line that was cut short."""
-    lines = (Path(folder) / METRICS_FILE).read_text().split("\n")[:-1]
-    return [json.loads(line) for line in lines]
+    """A run's `metrics.jsonl`, without blank lines, or a last line that was cut short."""
+    path, found = Path(folder).expanduser() / METRICS_FILE, []
+    lines = path.read_bytes().split(b"\n")
+    for number, line in enumerate(lines, 1):
+        if line.decode("utf-8-sig", "replace").strip():
+            try:
+                found.append(json.loads(line))
+                int(found[-1]["iteration"])
+            except (ValueError, TypeError, KeyError):
+                if number < len(lines):
+                    raise ValueError(
+                        f"line {number} of {path} is not an iteration's JSON"
+                    ) from None
+    return found
+
+
+def thinned(iterations: list[int], count: int) -> list[int]:
+    """At most `count` of these, with the first and the last, spread as evenly as they allow."""
+    kept = sorted(iterations)
+    while len(kept) > count:
+        gaps_left = np.subtract(kept[2:], kept[:-2])
+        del kept[1 + int(gaps_left.argmin())]
+    return kept
+
+
+def _settings_of(start: Architecture | str | None, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a warm start from a built-in network implies."""
+    network = usual_spelling("network", given.get("network", "mlp"))
+    if start is None or not is_built_in("network", network):
+        return {}
+    if isinstance(start, str):
+        raise ValueError(f"init_from holds the weights of {start}: give that network too")
+    names = "width", "blocks", "value_scale", "general_sum"
+    return {"network": start.kind} | {name: getattr(start, name) for name in names}
 
 
 class RunFolder:
@@ -68,58 +70,73 @@ class RunFolder:
     Attributes:
         path: The folder.
         is_new: Whether it held no run.
-        settings: The run's own if it exists, and otherwise the given ones with defaults.
+        settings: The given ones, and for the rest the run's own or the defaults.
+        changes: The settings in which those differ from the run's, as `[old, new]`.
+        start: The arrays of a warm start, until the run has a checkpoint.
     """
 
-    def __init__(self, path: str | os.PathLike[str], game: Game, given: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        game: Game,
+        given: dict[str, Any],
+        init_from: weights.Source | Evaluator | None = None,
+    ) -> None:
         self.path = Path(path).expanduser()
-        self.is_new = not (self.path / _RUN_FILE).exists()
+        self.checkpoints = Checkpoints(self.path)
+        self.is_new = not (self.path / RUN_FILE).exists()
+        self.changes: dict[str, list[Any]] = {}
+        self._start: tuple[Architecture | str, Arrays] | None = None
+        source = (
+            None if init_from is None else "an evaluator" if callable(init_from) else str(init_from)
+        )
         if self.is_new:
             self._check_unused()
-            self.settings = Settings.for_game(game, **given)
-        else:
-            self.settings = self._resumed_settings(game, given)
-        self._record = _record(game, self.settings)
+            if init_from is not None:
+                read: Any = weights.network_parts if callable(init_from) else weights.read_network
+                self._start = read(init_from)
+            implied = _settings_of(self._start[0] if self._start else None, given)
+            self.settings = Settings.for_game(game, **implied | given)
+            self._record = record.new_record(game, self.settings, source)
+            return
+        stored = record.read_record(self.path)
+        self.settings, self._record, self.changes = record.resumed(self.path, stored, game, given)
+        if source and not stored["init_from"]:
+            raise ValueError(f"{self.path} holds a run already: give init_from a new run's folder")
+        if source and Path(source) != Path(stored["init_from"]):
+            raise ValueError(
+                f"the run in {self.path} started from {stored['init_from']}, not {source}: leave"
+                " init_from out to resume, or give a new run a new folder"
+            )
+        if not self.checkpoints.iterations():
+            self._check_nothing_is_lost()
+            if stored["init_from"]:
+                self._start = weights.read_network(self.path / START_FILE)
+
+    @property
+    def start(self) -> Arrays | None:
+        return self._start[1] if self._start else None
 
     def _check_unused(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file: give a folder for the run")
-        if others := {path.name for path in self.path.glob("*")} - {_RUN_FILE + _UNFINISHED}:
+        remains = {LOCK_FILE, RUN_FILE + UNFINISHED, START_FILE + UNFINISHED}
+        if others := {path.name for path in self.path.glob("*")} - remains:
             raise ValueError(
                 f"{self.path} holds {min(others)} and is not a run: give a new or empty folder"
             )
 
-    def _resumed_settings(self, game: Game, given: dict[str, Any]) -> Settings:
-        try:
-            stored = json.loads((self.path / _RUN_FILE).read_text())
-            version, name = stored["format"], stored["game"]
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"{self.path / _RUN_FILE} is not a run's: give a new folder") from None
-        if version != FORMAT:
-            raise ValueError(f"{self.path} has format {version}, and this version reads {FORMAT}")
-        check_names(given)
-        for part, earlier in _FIRST_RELEASE.items():
-            stored[part] = earlier | stored[part]
-        values = stored["settings"] | given
-        if "search_options" not in given:
-            values["search_options"] = {
-                name: find_search(x["function"]) if isinstance(x, dict) and "function" in x else x
-                for name, x in values["search_options"].items()
-            }
-        settings = Settings(**values)
-        wanted = _record(game, settings)
-        conflicts = [
-            f"{setting}={stored['settings'][setting]}, not {value}"
-            for setting, value in wanted["settings"].items()
-            if stored["settings"][setting] != value
-        ]
-        if wanted["game"] != name or (wanted != stored and not conflicts):
-            conflicts = [f"another game, {name}"]
-        if conflicts:
+    def _check_nothing_is_lost(self) -> None:
+        """A run with no checkpoint starts again, which is right only if it never had one."""
+        signs = [weights.NETWORK_FILE]
+        if not self.checkpoints.path.is_dir():
+            signs += [METRICS_FILE, weights.HISTORY_FOLDER]
+        if any((self.path / name).exists() for name in signs):
             raise ValueError(
-                f"the run in {self.path} has {'; '.join(conflicts)}: give a new run a new folder"
+                f"{self.checkpoints.path} is missing or empty, so the run cannot resume: for a warm"
+                f" start from its network, give a new folder and --init-from {self.path}"
+                " (init_from=... in Python)"
             )
-        return settings
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
@@ -127,55 +144,62 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             multihost_utils.sync_global_devices("checked")
             if jax.process_index() == 0:
-                self.path.mkdir(parents=True, exist_ok=True)
-                lock = os.open(self.path, os.O_RDONLY)
-                stack.callback(os.close, lock)
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise ValueError(f"another process is training in {self.path}") from None
+                with writing(self.path):
+                    self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(claimed(self.path))
                 if self.is_new:
                     self._check_unused()
-                    with replacing(self.path / _RUN_FILE) as file:
-                        file.write(json.dumps(self._record, indent=2).encode() + b"\n")
+                    self._create()
+                self.checkpoints.path.mkdir(exist_ok=True)
             multihost_utils.sync_global_devices("claimed")
-            options = ocp.CheckpointManagerOptions(
-                max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
-            )
-            manager = ocp.CheckpointManager((self.path / "checkpoints").resolve(), options=options)
-            self._checkpoints = stack.enter_context(manager)
             yield
 
-    def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
-        """The last whole checkpoint's arrays, in the types of `like`, and its notes."""
-        if (iteration := self._checkpoints.latest_step()) is None:
-            return None
-        wanted = ocp.args.Composite(
-            arrays=ocp.args.StandardRestore(like), notes=ocp.args.JsonRestore()
-        )
-        found = self._checkpoints.restore(iteration, args=wanted)
-        return found["arrays"], found["notes"]
+    def _create(self) -> None:
+        """The record comes last, since it makes the folder a run."""
+        if self._start:
+            with replacing(self.path / START_FILE) as file:
+                weights.write_network(file, *self._start)
+        write_json(self.path / RUN_FILE, self._record)
 
-    def save(self, iteration: int, arrays: Any, notes: dict[str, Any]) -> None:
-        """Writes a checkpoint, and only then removes the one before."""
-        parts = ocp.args.Composite(
-            arrays=ocp.args.StandardSave(arrays), notes=ocp.args.JsonSave(notes)
-        )
-        self._checkpoints.save(iteration, args=parts)
+    def record_changes(self, iteration: int) -> None:
+        """Brings `run.json` up to date, for settings that have held since this iteration."""
+        if self.changes:
+            self._record["changes"].append({"after_iteration": iteration, **self.changes})
+            self.changes = {}
+        write_json(self.path / RUN_FILE, self._record)
 
-    def rewind_metrics(self, iteration: int) -> None:
-        """Drops the lines past a checkpoint."""
+    def _earlier_networks(self) -> dict[int, Path]:
+        return {
+            int(name): path for name, path in weights.history(self.path).items() if name.isdecimal()
+        }
+
+    def keep_network(self, name: int | str, evaluate: Evaluator) -> None:
+        """Adds a network to the history."""
+        weights.save_network(evaluate, self.path / weights.HISTORY_FOLDER / f"{name}.npz")
+
+    def thin_history(self) -> None:
+        """Keeps an even series, and each network after which a setting changed."""
+        paths = self._earlier_networks()
+        kept = thinned(list(paths), _KEPT_NETWORKS)
+        kept += [change["after_iteration"] for change in self._record["changes"]]
+        for iteration in paths.keys() - kept:
+            paths[iteration].unlink()
+
+    def rewind(self, iteration: int) -> None:
+        """Drops the metrics and the numbered networks that are past a checkpoint."""
         path = self.path / METRICS_FILE
-        with path.open("ab+") as file:
-            file.seek(0)
-            kept = 0
-            for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["iteration"] > iteration:
-                    break
-                kept += len(line)
-            file.truncate(kept)
+        kept = (
+            [line for line in read_metrics(self.path) if line["iteration"] <= iteration]
+            if path.exists()
+            else []
+        )
+        with replacing(path) as file:
+            file.writelines(json.dumps(line).encode() + b"\n" for line in kept)
+        for later, network in self._earlier_networks().items():
+            if later > iteration:
+                network.unlink()
 
     def log(self, metrics: dict[str, Any]) -> None:
         """Appends an iteration's line."""
-        with (self.path / METRICS_FILE).open("a") as file:
+        with writing(self.path / METRICS_FILE), (self.path / METRICS_FILE).open("a") as file:
             file.write(json.dumps(metrics) + "\n")

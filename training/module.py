@@ -21,13 +21,12 @@ class ResidualNetwork(nn.Module):
 
     architecture: Architecture
     dtype: str = "float32"
+    values_by_seat = True
 
     @nn.compact
-    def __call__(self, observation: Any) -> Outputs:
-        params, zeros = {}, nn.initializers.zeros
-        scaled = nn.initializers.variance_scaling(2.0, "fan_in", "uniform")
-        for name, shape in self.architecture.layers().items():
-            start = zeros if name.endswith(("_out", "head")) else scaled
-            params[name] = self.param(name, start, shape, jnp.float32)
-            params[f"{name}_bias"] = self.param(f"{name}_bias", zeros, shape[1:], jnp.float32)
+    def __call__(self, observation: Any, train: bool = False) -> Outputs:
+        params = {
+            name: self.param(name, start, shape, jnp.float32)
+            for name, (start, shape) in self.architecture.initializers().items()
+        }
         return self.architecture(params, observation, self.dtype)

@@ -11,14 +11,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxmcts.leaves import Evaluator, Leaves
+from jaxmcts.leaves import Evaluator
 from jaxmcts.platforms import Platform, for_platform
-from jaxmcts.shapes import Array, Float, Int
+from jaxmcts.shapes import Array, Float, Key
+from jaxmcts.training.adapter import Network
+from jaxmcts.training.lines import PLANES, with_lines
 
 Params = dict[str, Array]
 Outputs = tuple[Float[Array, "L A"], Float[Array, "L V"]]
 """Logits, and values by seat: the mover's, then, unless they are its negative, the others'."""
 
+KINDS = ("mlp", "lines", "conv")
 _HEAD_CHANNELS = 4
 
 
@@ -74,15 +77,21 @@ _convolve = jax.custom_vjp(_plain_convolve, nondiff_argnums=(2,))
 _convolve.defvjp(lambda x, k, dtype: (_plain_convolve(x, k, dtype), (x, k)), _convolve_backward)
 
 
+def _squared_relu(x: Array) -> Array:
+    """A square holds products of inputs, which suit logic. It turns linear, so as not to blow up."""
+    return jax.nn.relu(x) * jnp.minimum(x, 4) / 2
+
+
 @dataclasses.dataclass(frozen=True)
 class Architecture:
     """A residual network's sizes.
 
     Attributes:
-        kind: "mlp" flattens any observation. "conv" needs one array `[height, width, planes]`.
+        kind: "mlp" flattens any observation. "lines" is an MLP that also sees the lines of a board
+            `[height, width, 2]`. "conv" needs one array `[height, width, planes]`.
         width: Features, or channels.
         blocks: Residual blocks, of two layers each.
-        input_shape: `[features]` for "mlp", and the observation's shape for "conv".
+        input_shape: `[features]` for "mlp", and the observation's shape for the others.
         num_actions: `A`.
         num_players: `P`.
         value_scale: The typical size of a return.
@@ -110,7 +119,10 @@ class Architecture:
     def layers(self) -> dict[str, tuple[int, int]]:
         """Each layer's inputs and outputs. `name` is its kernel, and `name_bias` its bias."""
         window, width = 9 if self.kind == "conv" else 1, self.width
-        sizes = {"stem": (window * self.input_shape[-1], width)}
+        inputs = self.input_shape[-1]
+        if self.kind == "lines":
+            inputs = PLANES * math.prod(self.input_shape[:2])
+        sizes = {"stem": (window * inputs, width)}
         for block in range(self.blocks):
             sizes[f"block{block}_in"] = sizes[f"block{block}_out"] = (window * width, width)
         if self.kind == "conv":
@@ -120,6 +132,16 @@ class Architecture:
                 sizes["cell_head"] = (width, self._actions_per_cell)
             width *= 2
         return sizes | {"head": (width, self.num_actions + self.num_values)}
+
+    def initializers(self) -> dict[str, tuple[Callable[..., Array], tuple[int, ...]]]:
+        """Each parameter's initializer and shape. Blocks and heads start at zero."""
+        zeros = jax.nn.initializers.zeros
+        scaled = jax.nn.initializers.variance_scaling(2.0, "fan_in", "uniform")
+        found: dict[str, Any] = {}
+        for name, shape in self.layers().items():
+            found[name] = zeros if name.endswith(("_out", "head")) else scaled, shape
+            found[f"{name}_bias"] = zeros, shape[1:]
+        return found
 
     def __call__(self, params: Params, observation: Any, dtype: DTypeLike = "float32") -> Outputs:
         """The outputs for a batch of observations, with products taken in `dtype`."""
@@ -137,9 +159,12 @@ class Architecture:
                 f" {math.prod(self.input_shape)} numbers, and this game's have {x.shape[1]}"
             )
         trunk = _convolve if self.kind == "conv" else _dense
-        x = layer("stem", x.reshape(rows, *self.input_shape), trunk)
+        x, activation = x.reshape(rows, *self.input_shape), jax.nn.relu
+        if self.kind == "lines":
+            x, activation = with_lines(x).reshape(rows, -1), _squared_relu
+        x = layer("stem", x, trunk)
         for block in range(self.blocks):
-            hidden = jax.nn.relu(layer(f"block{block}_in", x, trunk))
+            hidden = activation(layer(f"block{block}_in", x, trunk))
             x += layer(f"block{block}_out", hidden, trunk)
         features = x = jax.nn.relu(x)
         if self.kind == "conv":
@@ -151,39 +176,41 @@ class Architecture:
         return logits, self.value_scale * value
 
 
-def rotate(values: Float[Array, "L P"], steps: Int[Array, "L"]) -> Float[Array, "L P"]:
-    """Rolls each row: by the mover's id from seats to player ids, and by its negative back."""
-    players = values.shape[1]
-    sources = (jnp.arange(players, dtype=jnp.int32)[None] - steps[:, None]) % players
-    return jnp.take_along_axis(values, sources, 1, mode="clip")
-
-
 @dataclasses.dataclass(frozen=True)
-class _Evaluate:
-    """Equal for equal architectures, so that their evaluators share compiled code."""
+class BuiltIn:
+    """A residual network as a pair of `init` and `apply`, like a user's.
+
+    Attributes:
+        architecture: The sizes.
+        dtype: What the factors of products are rounded to. None is float32 on a CPU, and bfloat16
+            elsewhere.
+    """
 
     architecture: Architecture
     dtype: str | None
+    values_by_seat = True
 
-    def __call__(self, params: Params, leaves: Leaves) -> tuple[Array, Array]:
+    def init(self, key: Key[Array, ""], observation: Any) -> Params:
+        initializers = self.architecture.initializers()
+        return {
+            name: start(key, shape, jnp.float32)
+            for (name, (start, shape)), key in zip(
+                initializers.items(), jax.random.split(key, len(initializers))
+            )
+        }
+
+    def apply(self, params: Params, observation: Any) -> Outputs:
         def outputs(platform: Platform) -> Outputs:
             dtype = "float32" if platform is Platform.CPU else "bfloat16"
-            return self.architecture(params, leaves.observation, dtype)
+            return self.architecture(params, observation, dtype)
 
         if self.dtype is None:
-            logits, value = for_platform(outputs)
-        else:
-            logits, value = self.architecture(params, leaves.observation, self.dtype)
-        if leaves.action_id.shape != logits.shape:  # Truncated by prefix: logits go by row.
-            logits = jnp.take_along_axis(logits, jnp.maximum(leaves.action_id, 0), 1, mode="clip")
-        return logits, value[:, 0] if value.shape[1] == 1 else rotate(value, leaves.to_play)
+            return for_platform(outputs)
+        return self.architecture(params, observation, self.dtype)
 
 
 def as_evaluator(
     architecture: Architecture, params: Params, dtype: str | None = "float32"
 ) -> Evaluator:
-    """The network as an evaluator that is a pytree of its parameters.
-
-    A `dtype` of None is float32 on a CPU, and bfloat16 elsewhere.
-    """
-    return jax.tree_util.Partial(_Evaluate(architecture, dtype), params)
+    """The network as an evaluator that is a pytree of its parameters."""
+    return Network(BuiltIn(architecture, dtype)).evaluator(params)

@@ -26,12 +26,22 @@ class Examples(NamedTuple):
 
 
 class Minibatch(NamedTuple):
-    """What one optimiser step learns from."""
+    """What one optimiser step learns from: `L` positions, each under a random symmetry."""
 
     observation: Any
+    """The network's input."""
     legal: Bool[Array, "L A"]
+    """Which actions are legal."""
     policy: Float[Array, "L A"]
-    value: Float[Array, "L V"]
+    """The search's policy."""
+    value: Float[Array, "L *V"]
+    """The value targets, in the shape and the order of the network's values."""
+    state: State
+    """The positions, before their symmetry, for targets of your own."""
+    symmetry: Int[Array, "L"]
+    """The index with which `game.symmetry` turned each one."""
+    value_scale: float = 1.0
+    """The typical size of a return."""
 
 
 def empty(model: GameModel, games: State, slots: int, num_values: int = 1) -> Examples:
@@ -59,7 +69,7 @@ def sample(
     key: Key[Array, ""],
     size: int,
 ) -> Minibatch:
-    """Draws from the last `window` of the `written` moves of every game."""
+    """Draws from the last `window` of the `written` moves of every game. Values are by seat."""
     slots, games = ring.value.shape[:2]
     reach = jnp.minimum(jnp.minimum(window, written), slots)
     limits = jnp.stack([reach, jnp.int32(games), jnp.int32(model.extras.num_symmetries)])
@@ -76,4 +86,6 @@ def sample(
     policy = jnp.where(model.legal_actions(drawn.state), policy, -1)
     if model.extras.symmetry:
         observation, policy = jax.vmap(model.extras.symmetry)(observation, policy, image)
-    return Minibatch(observation, policy >= 0, jnp.maximum(policy, 0), drawn.value)
+    return Minibatch(
+        observation, policy >= 0, jnp.maximum(policy, 0), drawn.value, drawn.state, image
+    )

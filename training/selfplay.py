@@ -15,7 +15,7 @@ from jaxmcts.leaves import Evaluator
 from jaxmcts.models.game import ChanceRun, GameModel, conform
 from jaxmcts.result import SearchResult, Status
 from jaxmcts.shapes import Array, Bool, Float, Int, Key
-from jaxmcts.training.network import rotate
+from jaxmcts.training.adapter import rotate
 from jaxmcts.training.replay import Examples
 from jaxmcts.truncation import truncate_actions
 from jaxmcts.xla.transforms import vary
@@ -36,8 +36,42 @@ class Transition(NamedTuple):
 class Tally(NamedTuple):
     """What happened in each of `G` games."""
 
-    finished: Int[Array, "G"]
+    ended: Bool[Array, "G M"]
+    reward: Float[Array, "G M"]
+    """Player 0's."""
     non_finite: Bool[Array, "G"]
+
+    @property
+    def finished(self) -> Int[Array, "G"]:
+        """How many games ended."""
+        return self.ended.sum(1, dtype=jnp.int32)
+
+
+class Episodes(NamedTuple):
+    """Player 0's summed rewards, and the moves, of the games that each of `G` places has held."""
+
+    current: Float[Array, "G 2"]
+    last: Float[Array, "G 2"]
+    """Those of the last game that ended here, or zeros."""
+    is_counted: Bool[Array, "G"]
+    """Whether `current` goes back to its game's start. A run of format 1 did not count."""
+
+    @classmethod
+    def start(cls, count: int) -> "Episodes":
+        """Before any move."""
+        zeros = jnp.zeros((count, 2), jnp.float32)
+        return cls(zeros, zeros, jnp.ones(count, bool))
+
+    def after(self, tally: Tally) -> "Episodes":
+        """With these moves added."""
+
+        def add(episodes: Episodes, move: tuple[Array, Array]) -> tuple[Episodes, None]:
+            ended, reward = move
+            total = episodes.current + jnp.stack([reward, jnp.ones_like(reward)], 1)
+            last = where_rows(ended & episodes.is_counted, total, episodes.last)
+            return Episodes(where_rows(ended, 0, total), last, episodes.is_counted | ended), None
+
+        return lax.scan(add, self, (tally.ended.T, tally.reward.T))[0]
 
 
 def lambda_returns(moves: Transition) -> Float[Array, "M G V"]:
@@ -125,7 +159,10 @@ class SelfPlay:
                 guess = evaluate(model.leaves(states, jax.random.split(leaf_key, count)))[1]
                 estimate = guess.astype(jnp.float32).at[rows, mover].set(value)
             fidelity = result.policy[rows, result.action] / result.policy[rows, best]
-            trust, reward = self.td_lambda * fidelity, after.reward[:, : self.num_values]
+            # Nothing that follows can improve on a proven value.
+            is_proven = result.proven[rows, best] & (self.num_values == 1)
+            trust = jnp.where(is_proven, 0, self.td_lambda * fidelity)
+            reward = after.reward[:, : self.num_values]
             transition = Transition(estimate, trust, reward, after.discount)
             faulty = result.status & int(Status.NON_FINITE) != 0
             record = states, self._compact(result.policy), mover, transition, ~after.live, faulty
@@ -138,7 +175,7 @@ class SelfPlay:
             by_seat = jnp.where(mover[..., None] == 0, returns, -returns)
         else:
             by_seat = jax.vmap(rotate)(returns, -mover)
-        tally = Tally(over.sum(0, dtype=jnp.int32), faulty.any(0))
+        tally = Tally(over.T, transitions.reward[..., 0].T, faulty.any(0))
         return end, Examples(positions, action_id, policy, by_seat), tally
 
     def _compact(self, policy: Float[Array, "G A"]) -> tuple[Array | None, Array]:

@@ -3,38 +3,51 @@
 # ruff: noqa: RUF009  (`_about` returns a field, not a default.)
 
 import dataclasses
+import functools
 import inspect
 import math
-import pkgutil
-import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
+import optax
 
 import jaxmcts
 from jaxmcts.arena import Agent
 from jaxmcts.checks import check_range, count_option
 from jaxmcts.game import Game
+from jaxmcts.imports import built, imported
 from jaxmcts.mcts import as_search
 from jaxmcts.models.game import GameModel
 from jaxmcts.result import SearchResult
 from jaxmcts.rule import Rule
-from jaxmcts.training.network import Architecture
-from jaxmcts.training.selfplay import SelfPlay, random_step
+from jaxmcts.training.adapter import Network
+from jaxmcts.training.lines import LARGEST_SIDE, fits_lines
+from jaxmcts.training.network import KINDS, Architecture, BuiltIn
+from jaxmcts.training.objective import Loss, alphazero_loss, default_optimizer
+from jaxmcts.training.selfplay import SelfPlay
+from jaxmcts.training.survey import survey_game
 
 Search = Callable[..., Any] | Rule
 """A function like `jaxmcts.puct`, or a rule for `jaxmcts.mcts`."""
 
-SEARCHES = ("puct", "rmcts", "gumbel")
-_SURVEY_GAMES, _SURVEY_MOVES = 32, 256
+BUILT_IN = {
+    "search": ("puct", "rmcts", "gumbel"),
+    "network": KINDS,
+    "optimizer": ("muon",),
+    "loss": ("alphazero",),
+}
+"""The settings that may also be a user's code, with the names that are ours."""
 
 
-def _about(text: str) -> Any:
-    return dataclasses.field(metadata={"help": text})
+def is_built_in(setting: str, value: Any) -> bool:
+    """Whether a value of one of the settings in `BUILT_IN` is a name of ours."""
+    return isinstance(value, str) and value in BUILT_IN[setting]
+
+
+def _about(text: str, default: Any = dataclasses.MISSING) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,15 +58,13 @@ class Settings:
     search: str | Search = _about("puct, rmcts, gumbel, or a search or rule as my.module:name")
     search_options: dict[str, Any] = _about("the search's own options, such as rounds=4")
     num_simulations: int = _about("simulations a move")
-    exploration: float = _about("c_puct over value_scale, or 0 for a search that finds its own")
     max_actions: int = _about("actions kept at a node and in a policy target")
     num_worlds: int = _about("worlds searched a move, in a game with hidden information")
-    network: str = _about("mlp or conv")
+    network: Any = _about("mlp, lines, conv, or a module of your own as my.module:Network")
     width: int = _about("the network's features or channels")
     blocks: int = _about("the network's residual blocks")
     dtype: str = _about("bfloat16 or float32, for the network's products")
     value_scale: float = _about("the typical size of a return")
-    general_sum: bool = _about("whether two players each have a value of their own")
     num_games: int = _about("games played at once")
     num_moves: int = _about("moves of each game in an iteration")
     opening_moves: int = _about("the most random moves at the start of a game")
@@ -63,6 +74,12 @@ class Settings:
     num_updates: int = _about("optimiser steps in an iteration")
     learning_rate: float = _about("the highest learning rate, which falls as the run ends")
     weight_decay: float = _about("decoupled weight decay")
+    exploration: float = _about(
+        "c_puct over value_scale, or 0 for a search that finds its own", 0.0
+    )
+    general_sum: bool = _about("whether two players each have a value of their own", False)
+    optimizer: Any = _about("muon, or one of optax's, as in optax:adamw:learning_rate=1e-3", "muon")
+    loss: str | Loss = _about("alphazero, or a function of your own as my.module:loss", "alphazero")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -76,30 +93,39 @@ class Settings:
                 object.__setattr__(self, field.name, float(value))
         if self.seed >= 2**32:
             raise ValueError(f"seed must be below 2**32, got {self.seed}")
-        if self.network not in ("mlp", "conv"):
-            raise ValueError(f'network must be "mlp" or "conv", got {self.network!r}')
+        for name in BUILT_IN:
+            object.__setattr__(self, name, usual_spelling(name, getattr(self, name)))
         if self.dtype not in ("bfloat16", "float32"):
             raise ValueError(f'dtype must be "bfloat16" or "float32", got {self.dtype!r}')
         try:
-            inspect.signature(as_search(find_search(self.search))).bind_partial(
-                **self.search_options
-            )
+            inspect.signature(self.find_search()).bind_partial(**self.search_options)
         except TypeError as error:
-            raise ValueError(f"the search {name_search(self.search)} {error}") from None
+            name = getattr(self.search, "__name__", self.search)
+            raise ValueError(f"the search {name} {error}") from None
 
     @classmethod
     def for_game(cls, game: Game, **given: Any) -> "Settings":
         """The given settings, with defaults for the rest from some random games."""
         check_names(given)
-        survey, model = _survey(game), GameModel(game)
+        survey, model = survey_game(game), GameModel(game)
         cpu, devices = jax.default_backend() == "cpu", jax.device_count()
         hidden, wide = model.extras.view is not None, game.num_actions > 512
         # On a CPU, convolutions pay only where they share the work of many actions.
         conv = _grid_shape(game) is not None and (wide or not cpu)
-        network = given.get("network", "conv" if conv else "mlp")
+        usual = "conv" if conv else "lines" if survey.is_board else "mlp"
+        network = usual_spelling("network", given.get("network", usual))
+        is_own = not is_built_in("network", network)
         sizes = {"mlp": (128, 3), "conv": (16, 2)} if cpu else {"mlp": (512, 4), "conv": (128, 6)}
-        width, blocks = sizes.get(network, (1, 1))
+        width, blocks = (1, 0) if is_own else sizes["conv" if network == "conv" else "mlp"]
         games = (32 if network == "conv" else 256) if cpu else (256 if wide else 1024)
+        general_sum = game.num_players == model.num_values == 2
+        if is_own and _value_shape(game, Network(network)) == ():
+            if general_sum and not survey.is_zero_sum and "general_sum" not in given:
+                raise ValueError(
+                    "this game's rewards do not sum to 0, so the network must return a value for"
+                    " each player: [L, 2], not [L]"
+                )
+            general_sum = False
         games = count_option("num_games", given.get("num_games", games * devices))
         kept = count_option(
             "max_actions", given.get("max_actions", 64 if wide else game.num_actions)
@@ -113,7 +139,6 @@ class Settings:
             search="gumbel" if wide else "puct",  # Visit counts say little about many actions.
             search_options={},
             num_simulations=8 if hidden else 32,
-            exploration=0.0,
             max_actions=kept,
             num_worlds=2 if hidden else 1,
             network=network,
@@ -121,10 +146,10 @@ class Settings:
             blocks=blocks,
             dtype="bfloat16",
             value_scale=survey.value_scale,
-            general_sum=game.num_players == model.num_values == 2,
+            general_sum=general_sum,
             num_games=games,
             num_moves=moves,
-            opening_moves=3 * survey.length // 4,
+            opening_moves=3 * survey.length // 4 if game.num_players > 1 else 0,
             td_lambda=0.85,
             replay_iterations=min(max(replay_bytes // iteration_bytes, 4), 64),
             batch_size=8 * games,
@@ -132,23 +157,71 @@ class Settings:
             learning_rate=0.01,
             weight_decay=0.03,
         )
-        return cls(**(defaults | given))
+        settings = cls(**(defaults | given))
+        settings.check_used(given)
+        return settings
+
+    def check_used(self, given: dict[str, Any]) -> None:
+        """Refuses settings that a user's network or optimiser would leave without effect."""
+        replaced = {
+            "network": ("width", "blocks", "dtype"),
+            "optimizer": ("learning_rate", "weight_decay"),
+        }
+        for owner, names in replaced.items():
+            unused = [name for name in names if name in given]
+            if unused and not is_built_in(owner, getattr(self, owner)):
+                raise ValueError(f"{unused[0]} is for the built-in {owner}: set it in your own")
+
+    def find_search(self) -> Callable[..., SearchResult]:
+        """The search, as a function like `jaxmcts.puct`."""
+        if is_built_in("search", self.search):
+            return getattr(jaxmcts, str(self.search))
+        return as_search(_find_function(self.search, "search"))
+
+    def find_loss(self) -> Loss:
+        """The loss, as a function."""
+        return (
+            alphazero_loss if is_built_in("loss", self.loss) else _find_function(self.loss, "loss")
+        )
+
+    def find_optimizer(self) -> optax.GradientTransformation:
+        """The optimiser. The built-in one has a learning rate of 1, which the trainer scales."""
+        if is_built_in("optimizer", self.optimizer):
+            return default_optimizer(self.weight_decay)
+        found = (
+            built(self.optimizer, "optimizer")
+            if isinstance(self.optimizer, str)
+            else self.optimizer
+        )
+        if not (hasattr(found, "init") and hasattr(found, "update")):
+            raise ValueError(f"expected an optimizer, such as optax.adamw(1e-3), got {found!r}")
+        return found
+
+    def network_for(self, game: Game) -> Network:
+        """The network, whose outputs are checked against the game."""
+        if is_built_in("network", self.network):
+            return Network(BuiltIn(self.architecture(game), self.dtype))
+        network = Network(self.network)
+        if _value_shape(game, network) == () and self.general_sum:
+            raise ValueError("with general_sum, the network's value must have shape [L, 2]")
+        return network
 
     def architecture(self, game: Game) -> Architecture:
-        """The network that these settings give a game."""
+        """The built-in network that these settings give a game."""
         flat = (sum(math.prod(shape) for shape in _observation_shapes(game)),)
-        shape = _grid_shape(game) if self.network == "conv" else flat
-        if shape is None:
+        shape = _grid_shape(game) if self.network != "mlp" else flat
+        if shape is None or (self.network == "lines" and not fits_lines(shape)):
+            planes = "planes]" if self.network == "conv" else f"2] of up to {LARGEST_SIDE} a side"
             raise ValueError(
-                "the conv network needs an observation [height, width, planes], but this game's"
-                f" has shapes {_observation_shapes(game)}: use the mlp network"
+                f"the {self.network} network needs an observation [height, width, {planes}, but this"
+                f" game's has shapes {_observation_shapes(game)}: use the mlp network"
             )
         sizes = game.num_actions, game.num_players, self.value_scale, self.general_sum
         return Architecture(self.network, self.width, self.blocks, shape, *sizes)
 
     def self_play(self, game: Game) -> SelfPlay:
         """Self-play with this search, which explores, and sees only the mover's view."""
-        model, search = GameModel(game, self.max_actions), as_search(find_search(self.search))
+        model, search = GameModel(game, self.max_actions), self.find_search()
         exploring = dict(temperature=1.0, dirichlet_fraction=0.25)
         if self.exploration:
             exploring["c_puct"] = self.exploration * self.value_scale
@@ -175,29 +248,57 @@ def check_names(given: dict[str, Any]) -> None:
         raise TypeError(f"there is no setting {', '.join(unknown)}: choose from {', '.join(known)}")
 
 
-def find_search(search: str | Search) -> Search:
-    """The function or the rule that a name or an import path stands for."""
-    if not isinstance(search, str):
-        return search
-    if search.lower() in SEARCHES:
-        return getattr(jaxmcts, search.lower())
-    try:
-        found = pkgutil.resolve_name(search)
-    except (ImportError, AttributeError, ValueError) as error:
+def usual_spelling(setting: str, value: Any) -> Any:
+    """Our own name for a value of a setting in `BUILT_IN`, if it has one, and else the value."""
+    names = BUILT_IN[setting]
+    if not isinstance(value, str):
+        return next((name for name in names if value is getattr(jaxmcts, name, Ellipsis)), value)
+    if value.strip().lower() in names:
+        return value.strip().lower()
+    if not {":", "."} & set(value):
+        raise ValueError(f"{setting} must be {', '.join(names)} or an import path, got {value!r}")
+    return value.strip()
+
+
+def _find_function(value: Any, what: str) -> Any:
+    """A function or a rule, given as it is or by its import path with any options."""
+    if not isinstance(value, str):
+        return value
+    found, options = imported(value, what)
+    if isinstance(found, type):
+        return built(value, what)
+    return functools.partial(found, **options) if options else found
+
+
+def _value_shape(game: Game, network: Network) -> tuple[int, ...]:
+    """Checks the outputs, and gives the shape of one position's value: `()` for the mover's."""
+    rows, players = 5, game.num_players
+
+    def outputs(key: jax.Array) -> Any:
+        states = jax.vmap(game.init)(jax.random.split(key, rows))
+        observation = jax.vmap(game.observe)(states)
+        return network.apply(network.init(key, observation), observation)[0]
+
+    found = jax.eval_shape(outputs, jax.random.key(0))
+    if not isinstance(found, tuple | list) or len(found) < 2:
+        raise ValueError(f"a network returns (logits, value), not {type(found).__name__}")
+    logits, value = (np.shape(x) for x in found[:2])
+    if logits != (rows, game.num_actions):
         raise ValueError(
-            f"search must be {', '.join(SEARCHES)} or an import path, got {search!r}: {error}"
-        ) from None
-    return found() if isinstance(found, type) else found
-
-
-def name_search(search: str | Search) -> str:
-    """The name under which a run's folder records a search."""
-    function: Any = find_search(search)
-    if hasattr(function, "score"):  # Its settings are part of what the run is.
-        return f"{type(function).__module__}:{re.sub(r' at 0x[0-9a-f]+', '', repr(function))}"
-    function = getattr(function, "func", function)  # A partial.
-    name = getattr(function, "__qualname__", type(function).__qualname__)
-    return name if function is getattr(jaxmcts, name, None) else f"{function.__module__}:{name}"
+            f"the network's logits must have shape [L, A] = {(rows, game.num_actions)},"
+            f" but have shape {logits}"
+        )
+    allowed: dict[tuple[int, ...], tuple[int, ...]] = {}
+    if players <= 2:
+        allowed = {(rows,): (), (rows, 1): ()} if network.values_by_seat else {(rows,): ()}
+    if players >= 2:
+        allowed[rows, players] = (players,)
+    if value not in allowed:
+        wanted = {1: "[L]", 2: "[L] or [L, 2]"}.get(players, f"[L, {players}]")
+        raise ValueError(
+            f"the network's value must have shape {wanted}, but has shape {value} where L is {rows}"
+        )
+    return allowed[value]
 
 
 def _observation_shapes(game: Game) -> list[tuple[int, ...]]:
@@ -208,31 +309,3 @@ def _observation_shapes(game: Game) -> list[tuple[int, ...]]:
 def _grid_shape(game: Game) -> tuple[int, ...] | None:
     shapes = _observation_shapes(game)
     return shapes[0] if len(shapes) == 1 and len(shapes[0]) == 3 else None
-
-
-class _Survey(NamedTuple):
-    length: int  # The median moves of a game.
-    value_scale: float
-
-
-def _survey(game: Game) -> _Survey:
-    """Measures random games."""
-    model = GameModel(game)
-
-    @jax.jit
-    def play(key: jax.Array) -> Any:
-        def move(carry: Any, key: jax.Array) -> Any:
-            states, live, scale = carry
-            after = random_step(model, states, key)
-            paid = scale[:, None] * after.reward
-            return (after.state, live & after.live, scale * after.discount), (live, paid)
-
-        states = SelfPlay(model, NotImplemented).start(key, _SURVEY_GAMES)
-        start = states, jnp.ones(_SURVEY_GAMES, bool), jnp.ones(_SURVEY_GAMES, jnp.float32)
-        return lax.scan(move, start, jax.random.split(key, _SURVEY_MOVES))[1]
-
-    live, paid = jax.device_get(play(jax.random.key(0)))
-    returns = paid.sum(0, dtype=float)
-    returns = returns[returns != 0]  # Draws and unfinished games say nothing of a reward's size.
-    size = np.sqrt(np.mean(returns**2)) if returns.size else abs(model.extras.max_return or 1)
-    return _Survey(int(np.median(live.sum(0))), float(f"{size:.2g}"))

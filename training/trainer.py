@@ -1,8 +1,6 @@
 """Trains in a folder until a limit, measuring strength and saving on the way."""
 
 import contextlib
-import dataclasses
-import math
 import os
 import signal
 import sys
@@ -12,61 +10,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxmcts.checks import check_range, count_option
 from jaxmcts.conformance import ConformanceError, check_game
 from jaxmcts.game import Game
 from jaxmcts.leaves import Evaluator
-from jaxmcts.training import arena
-from jaxmcts.training.folder import RunFolder, read_metrics, replacing
+from jaxmcts.training.folder import RunFolder
 from jaxmcts.training.learner import Learner
-from jaxmcts.training.network import Params
-from jaxmcts.training.report import Metrics, draw_curves, progress_bar
-from jaxmcts.training.settings import name_search
-from jaxmcts.training.weights import NETWORK_FILE, write_network
-
-DEFAULT_MINUTES = 10.0
-_WARM_UP_ITERATIONS = 10
-_DECAY_SHARE, _LAST_RATE = 0.7, 0.02
-_PROMOTION_ELO = 150
+from jaxmcts.training.record import settings_as_json
+from jaxmcts.training.report import Metrics, progress_bar
+from jaxmcts.training.run import RESERVED_METRICS, Run, agree
+from jaxmcts.training.settings import is_built_in
 
 
-class DivergedError(ValueError):
-    """A loss, a parameter or an evaluation was not finite. The last checkpoint is intact."""
-
-
-@dataclasses.dataclass
-class _Notes:
-    """The part of a checkpoint that is not arrays."""
-
-    minutes: float | None = DEFAULT_MINUTES
-    iterations: int | None = None
-    iteration: int = 0
-    seconds: float = 0.0
-    games: int = 0
-    elo: float = 0.0
-    rated_at: int = 0
-    rival_elo: float = 0.0
-
-    @property
-    def done(self) -> float:
-        """The share of the nearer limit that is used up."""
-        by_time = self.seconds / (60 * (self.minutes or math.inf))
-        return min(max(by_time, self.iteration / (self.iterations or math.inf)), 1.0)
-
-
-def _on_host(params: Params) -> Params:
-    return jax.tree.map(lambda x: np.array(x.addressable_data(0)), params)
-
-
-def _agree(*numbers: float) -> list[float]:
-    """Each number's maximum over the hosts, so that all take the same decisions."""
-    if jax.process_count() == 1:
-        return list(numbers)
-    return multihost_utils.process_allgather(np.array(numbers, np.float32)).max(0).tolist()
+class StopTraining(Exception):
+    """Raised by `on_iteration`, it makes `train` save the run and return its network."""
 
 
 @contextlib.contextmanager
@@ -103,95 +61,25 @@ def _report_faults(game: Game) -> None:
             print(f"Warning: check_game finds a fault in this game: {error}", file=sys.stderr)
 
 
-class _Run:
-    """A learner's state, kept in step with an open folder."""
-
-    def __init__(self, learner: Learner, folder: RunFolder) -> None:
-        self.learner, self.folder, self.writes = learner, folder, jax.process_index() == 0
-        like = learner.state_type()
-        if found := folder.restore({"state": like, "rival": like.params}):
-            self.state, self.rival = found[0]["state"], found[0]["rival"]
-            self.notes = _Notes(**found[1])
-        else:
-            self.state, self.notes = learner.init(), _Notes()
-            self.rival = self._snapshot()
-        self.saved = self.notes.iteration
-        if self.writes:
-            folder.rewind_metrics(self.saved)
-
-    def _snapshot(self) -> Params:
-        return jax.jit(lambda params: jax.tree.map(jnp.copy, params))(self.state.average)
-
-    def evaluator(self) -> Evaluator:
-        return self.learner.evaluator(_on_host(self.state.average))
-
-    def iterate(self) -> Metrics:
-        notes, start = self.notes, time.monotonic()
-        warmth = (notes.iteration + 1) / _WARM_UP_ITERATIONS
-        share = min(1, warmth, (1 - notes.done) / _DECAY_SHARE + _LAST_RATE)
-        rate = share * self.learner.settings.learning_rate
-        self.state, progress = self.learner.iterate(self.state, rate)
-        (policy, value), games, finite = jax.tree.map(lambda x: np.asarray(x).item(), progress)
-        if not finite:
-            kept = f"iteration {self.saved} is kept in" if self.saved else "nothing was saved to"
-            raise DivergedError(
-                f"the loss or the network is not finite in iteration {notes.iteration + 1}, and"
-                f" {kept} {self.folder.path}: check the game's rewards and observations, or start"
-                " a run with a lower learning rate"
-            )
-        notes.iteration += 1
-        notes.games += games
-        return {
-            "iteration": notes.iteration,
-            "loss": policy + value,
-            "policy_loss": policy,
-            "value_loss": value,
-            "learning_rate": rate,
-            "games": notes.games,
-            "games_per_second": games / (time.monotonic() - start),
-        }
-
-    def rate(self) -> None:
-        """Plays the policy against an earlier self, which moves up once it is well beaten."""
-        learner, notes, lead = self.learner, self.notes, -math.inf
-        if self.writes:
-            count = 2 * learner.settings.num_games // learner.devices
-            now, earlier = [
-                arena.Agent(None, learner.evaluator(params), batch_size=count, temperature=0.25)
-                for params in jax.device_put([_on_host(self.state.average), _on_host(self.rival)])
-            ]
-            key = jax.random.key(notes.iteration)
-            options: Any = dict(opening_moves=0, num_games=count, max_moves=500)
-            score = arena.match(learner.game, now, earlier, key, **options).score
-            lead = arena.elo((score * count + 0.5) / (count + 1))
-        (lead,) = _agree(lead)
-        notes.elo, notes.rated_at = notes.rival_elo + lead, notes.iteration
-        if lead > _PROMOTION_ELO:
-            self.rival, notes.rival_elo = self._snapshot(), notes.elo
-
-    def save(self) -> None:
-        if self.notes.iteration > self.saved:
-            arrays = {"state": self.state, "rival": self.rival}
-            self.folder.save(self.notes.iteration, arrays, dataclasses.asdict(self.notes))
-            self.saved = self.notes.iteration
-        if self.writes:
-            with replacing(self.folder.path / NETWORK_FILE) as file:
-                architecture = self.learner.network.architecture
-                write_network(file, architecture, _on_host(self.state.average))
-            if history := read_metrics(self.folder.path):
-                with replacing(self.folder.path / "learning_curve.png") as file:
-                    draw_curves(file, history)
-
-    def describe(self) -> str:
-        settings, device, hosts = self.learner.settings, jax.devices()[0], jax.process_count()
-        size = sum(x.size for x in jax.tree.leaves(self.state.params))
-        return (
-            f"Device: {self.learner.devices} x {device.device_kind}"
-            f"{f' on {hosts} hosts' if hosts > 1 else ''}, {settings.dtype}."
-            f" Network: {settings.network}, {size:,} parameters."
-            f" Search: {name_search(settings.search)}, {settings.num_simulations} simulations."
-            + (f"\nResuming after iteration {self.saved}." if self.saved else "")
-        )
+def _describe(run: Run) -> str:
+    """What is about to run."""
+    settings, device, hosts = run.learner.settings, jax.devices()[0], jax.process_count()
+    names, size = settings_as_json(settings), sum(x.size for x in jax.tree.leaves(run.state.params))
+    lines = [
+        f"Device: {run.learner.devices} x {device.device_kind}"
+        + f" on {hosts} hosts" * (hosts > 1)
+        + f", {settings.dtype}" * is_built_in("network", settings.network)
+        + f". Network: {names['network']}, {size:,} parameters."
+        f" Search: {names['search']}, {settings.num_simulations} simulations."
+    ]
+    if run.saved:
+        lines.append(f"Resuming after iteration {run.saved}.")
+    if run.notes.done == 1:
+        return "\n".join([*lines, "The run has reached its limit: raise it to go on."])
+    changes = run.folder.changes.items()
+    return "\n".join(
+        lines + [f"{name} changes from {old} to {new}." for name, (old, new) in changes]
+    )
 
 
 def train(
@@ -200,6 +88,7 @@ def train(
     *,
     minutes: float | None = None,
     iterations: int | None = None,
+    init_from: str | os.PathLike[str] | Evaluator | None = None,
     checkpoint_seconds: float = 120.0,
     quiet: bool = False,
     on_iteration: Callable[[Metrics, Evaluator], None] | None = None,
@@ -216,18 +105,24 @@ def train(
         minutes: The run's total time, compilation included.
         iterations: Its total iterations. With both limits the run ends at the first. With neither
             it keeps the limits that it had, or 10 minutes.
+        init_from: The weights that a new run starts with: anything that `load_evaluator` takes or
+            gives.
         checkpoint_seconds: The time between checkpoints.
-        quiet: Print nothing.
-        on_iteration: Called with each line of `metrics.jsonl`, and the network at that point.
-        **settings: Fields of `Settings`. The rest are the run's own, or suit the game and device.
+        quiet: Print no progress.
+        on_iteration: Called with each line of `metrics.jsonl`, and the network at that point. If
+            it raises, the run is saved first. `StopTraining` ends the run with no error.
+        **settings: Fields of `Settings`, such as `network`, `optimizer` and `loss`. The rest are
+            the run's own, or suit the game and device. Code of your own must be given again to
+            resume.
 
     Returns:
-        The trained network.
+        The last network. `load_evaluator(f"{out}@best")` gives the best.
 
     Raises:
         ValueError: A setting is wrong or conflicts with the run's, or the folder is in other use.
             Nothing has been written.
         DivergedError: The loss or the network stopped being finite.
+        OSError: A file could not be written. The last checkpoint is intact.
     """
     start = time.monotonic()
     if minutes is not None:
@@ -235,41 +130,54 @@ def train(
     if iterations is not None:
         iterations = count_option("iterations", iterations)
     check_range("checkpoint_seconds", checkpoint_seconds)
-    folder = RunFolder(out, game, settings)
+    folder = RunFolder(out, game, {k: x for k, x in settings.items() if x is not None}, init_from)
     learner = Learner(game, folder.settings)
-    like = learner.state_type()
-    learner.play.trace(like.average, like.games, like.iteration)  # Checks the search's options.
-    quiet = quiet or jax.process_index() > 0
-    if folder.is_new and not quiet:
+    learner.state_type(folder.start)  # Checks a warm start's shapes.
+    if taken := sorted(set(learner.check()) & set(RESERVED_METRICS)):
+        raise ValueError(f"the loss reports {taken[0]}, which is a metric of the trainer's own")
+    if folder.is_new and jax.process_index() == 0:
         _report_faults(game)
+    quiet = quiet or jax.process_index() > 0
 
     with folder.open(), _deferred_signals(quiet) as asked:
-        run, stop = _Run(learner, folder), 0.0
+        run = Run(learner, folder)
         notes = run.notes
         if minutes or iterations:
             notes.minutes, notes.iterations = minutes and float(minutes), iterations
         start, saved_at = start - notes.seconds, notes.seconds
         if not quiet:
-            finished = "\nThe run has reached its limit: raise it to go on." * (notes.done == 1)
-            print(run.describe() + finished, file=sys.stderr)
-        with progress_bar(quiet or notes.done == 1) as show:
-            while notes.done < 1 and not stop:
+            print(_describe(run), file=sys.stderr)
+        raised: BaseException | None = None
+        interrupted = called_off = 0.0
+        with progress_bar(quiet or notes.done == 1, game.num_players) as show:
+            while notes.done < 1 and not (interrupted or called_off):
                 if notes.seconds - saved_at > checkpoint_seconds:
                     run.save()
                     saved_at = notes.seconds
                 metrics = run.iterate()
-                notes.seconds, stop = _agree(time.monotonic() - start, asked.is_set())
+                notes.seconds, interrupted = agree(time.monotonic() - start, asked.is_set())
                 if notes.done == 1 or notes.iteration > notes.rated_at * 1.1 + 2:
                     run.rate()
                 metrics |= {"elo": notes.elo, "seconds": notes.seconds}
                 if run.writes:
                     folder.log(metrics)
                 show(notes.done, metrics)
-                if on_iteration:
-                    on_iteration(metrics, run.evaluator())
+                try:
+                    if on_iteration:
+                        on_iteration(metrics, run.evaluator())
+                except BaseException as error:
+                    if isinstance(error, KeyboardInterrupt) and asked.is_set():
+                        raise  # The second Ctrl-C.
+                    raised = error
+                (called_off,) = agree(raised is not None)  # Every host must take part in a save.
         run.save()
     if not quiet:
         print(f"Saved iteration {run.saved} in {folder.path}.", file=sys.stderr)
-    if stop:
+        if notes.best_iteration < run.saved - 1:
+            best = f"{folder.path}@best, from iteration {notes.best_iteration}"
+            print(f"An earlier network was stronger: {best}.", file=sys.stderr)
+    if raised is not None and not isinstance(raised, StopTraining):
+        raise raised
+    if interrupted:
         raise KeyboardInterrupt
     return run.evaluator()

@@ -17,6 +17,7 @@ _COMMANDS = {
     "view": "Search a position, and write its tree as an HTML page.",
     "play": "Play against the engine in the terminal.",
     "match": "Play two agents against each other, and print the score and Elo.",
+    "rate": "Play a run's networks against each other, and print their ratings.",
     "train": "Train a network by self-play. The same command resumes.",
 }
 _TRAIN_EXTRA = ("flax", "optax", "orbax", "rich", "matplotlib")

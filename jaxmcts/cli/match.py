@@ -23,21 +23,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         " engine options after a colon, as in rmcts:simulations=256,rounds=8,network=runs/c4",
     )
     parser.add_argument("second", help="its opponent, in the same form")
-    parser.add_argument(
+    add_match_options(parser)
+
+
+def add_match_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the options that `rate` shares."""
+    add = parser.add_argument
+    add(
         *("--games", "--num-games"),
         type=options.whole_number(1, 10**6),
         default=100,
         metavar="N",
-        help="(default: 100)",
+        help="in a match (default: 100)",
     )
-    parser.add_argument(
+    add(
         "--opening-moves",
         type=options.whole_number(0, 1000),
-        default=4,
         metavar="N",
         help="random moves that start each opening (default: 4)",
+        default=4,
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add("--json", action="store_true", help="print one JSON object")
 
 
 def _read_agent(spec: str) -> argparse.Namespace:
@@ -46,6 +52,8 @@ def _read_agent(spec: str) -> argparse.Namespace:
     options.add_engine(parser, (*options.SEARCHES, "policy", "random"))
     search, _, rest = spec.partition(":")
     flags = [f"--search={search.strip()}"]
+    rest, named, module = rest.partition("module=")  # It comes last, as it may have options too.
+    flags += [f"--module={module}"] * bool(named)
     for item in filter(str.strip, rest.split(",")):
         name, _, value = map(str.strip, item.partition("="))
         name = name.lower().replace("_", "-")
@@ -59,8 +67,9 @@ def _read_agent(spec: str) -> argparse.Namespace:
         raise ValueError(f"cannot read the agent {spec!r}: {reason}") from None
 
 
-def _show_progress(done: int, total: int) -> None:
-    print(f"\r{done} of {total} games" if done < total else "\r\033[K", end="", file=sys.stderr)
+def show_progress(done: int, total: int, unit: str = "games") -> None:
+    """A counter on one line of a terminal."""
+    print(f"\r{done} of {total} {unit}" if done < total else "\r\033[K", end="", file=sys.stderr)
 
 
 def _for_json(value: Any) -> Any:
@@ -75,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
         *(game, first, second, jax.random.key(args.seed)),
         num_games=args.games,
         opening_moves=args.opening_moves,
-        progress=_show_progress if sys.stderr.isatty() else None,
+        progress=show_progress if sys.stderr.isatty() else None,
     )
     if args.json:
         names = "num_games score score_interval elo elo_interval margin margin_error"

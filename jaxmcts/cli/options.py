@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -61,7 +62,11 @@ def add_game(parser: argparse.ArgumentParser, seed: int | None = 0) -> None:
     )
 
 
-def add_engine(parser: argparse.ArgumentParser, searches: tuple[str, ...] = (*SEARCHES,)) -> None:
+def add_engine(
+    parser: argparse.ArgumentParser,
+    searches: tuple[str, ...] = (*SEARCHES,),
+    simulations: int = _SIMULATIONS,
+) -> None:
     """Adds the options that `make_agent` reads."""
     add, count = parser.add_argument_group("engine").add_argument, whole_number(1)
     add("--search", type=str.lower, choices=searches, default="puct", help="(default: puct)")
@@ -69,13 +74,14 @@ def add_engine(parser: argparse.ArgumentParser, searches: tuple[str, ...] = (*SE
         *("-n", "--simulations", "--num-simulations"),
         type=count,
         metavar="N",
-        help=f"the budget for a move (default: {_SIMULATIONS})",
+        help=f"the budget for a move (default: {simulations})",
     )
     add(
         "--network",
-        help="a training run's folder, a shipped network's name, rollouts or uniform"
+        help="a training run's folder, FOLDER@best, a shipped network's name, rollouts or uniform"
         " (default: the game's shipped network, or rollouts if it has none)",
     )
+    add("--module", metavar="PATH", help="the code of a network of your own, as my.module:Network")
     add("--rounds", type=count, metavar="N", help="rmcts spends its budget in this many parts")
     add(
         "--c-puct",
@@ -113,15 +119,30 @@ def network_name(game: Game, args: argparse.Namespace) -> str:
     return args.network or training.shipped_network(game) or "rollouts"
 
 
+def _evaluator(game: Game, args: argparse.Namespace) -> jaxmcts.Evaluator:
+    name = network_name(game, args)
+    untrained = _UNTRAINED.get(name.lower())
+    if args.module and (untrained or not args.network):
+        raise ValueError("a module needs its weights: give the run's folder as the network")
+    if not untrained:
+        return training.load_evaluator(args.network or f"shipped:{name}", network=args.module)
+    if args.network and os.path.exists(os.path.join(name, "run.json")):
+        raise ValueError(
+            f"{name} names both {os.path.abspath(name)} and a built-in evaluator: write ./{name}"
+            " for the run, or work in another folder for the evaluator"
+        )
+    return untrained(game)
+
+
 def make_agent(game: Game, args: argparse.Namespace) -> Agent:
     """The agent that `add_engine`'s options describe."""
     search = SEARCHES.get(args.search)
-    takes: Any = {"policy": ("network", "temperature", "max_actions"), "random": ()}.get(
+    takes: Any = {"policy": ("network", "module", "temperature", "max_actions"), "random": ()}.get(
         args.search
     )
     if search:
-        takes = ("network", "simulations", *inspect.signature(search).parameters)
-    for name in ("network", "simulations", *_PASSED_ON):
+        takes = ("network", "module", "simulations", *inspect.signature(search).parameters)
+    for name in ("network", "module", "simulations", *_PASSED_ON):
         if getattr(args, name) is not None and name not in takes:
             hint = ": add --search rmcts" if name == "rounds" and "moves" in args else ""
             raise ValueError(f"{args.search} takes no {name.replace('_', '-')}{hint}")
@@ -140,10 +161,7 @@ def make_agent(game: Game, args: argparse.Namespace) -> Agent:
                 )
     if search is jaxmcts.gumbel:
         options["gumbel_scale"] = 0.0  # Its noise is for self-play.
-    network = network_name(game, args)
-    untrained = _UNTRAINED.get(network.lower())
-    evaluate = untrained(game) if untrained else training.load_evaluator(network)
-    return Agent(search, evaluate, num_worlds=args.worlds, **options)
+    return Agent(search, _evaluator(game, args), num_worlds=args.worlds, **options)
 
 
 def describe_engine(game: Game, args: argparse.Namespace) -> str:

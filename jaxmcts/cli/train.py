@@ -1,7 +1,6 @@
 """`jaxmcts train`: AlphaZero self-play in a folder that the same command resumes."""
 
 import argparse
-import ast
 import dataclasses
 import itertools
 import re
@@ -13,6 +12,7 @@ import jax
 from jaxmcts import training
 from jaxmcts.cli.options import whole_number
 from jaxmcts.games import load_game
+from jaxmcts.imports import literal
 from jaxmcts.training.settings import Settings
 
 
@@ -26,10 +26,7 @@ def _search_option(text: str) -> tuple[str, Any]:
     name, equals, value = map(str.strip, text.partition("="))
     if not equals:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as rounds=4, got {text!r}")
-    try:
-        return name.replace("-", "_"), ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name.replace("-", "_"), value
+    return name.replace("-", "_"), literal(value)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,10 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="FOLDER", help="the run's folder (default: runs/GAME)")
     add("--minutes", type=float, help="the run's total time (default: its last limits, or 10)")
     add("--iterations", type=count, metavar="N", help="the run's total iterations")
+    add("--init-from", metavar="NETWORK", help="a new run's first weights, such as runs/old@best")
     add("--checkpoint-seconds", type=float, default=120.0, metavar="S", help="(default: 120)")
-    add("--quiet", action="store_true", help="print nothing")
+    add("--quiet", action="store_true", help="print no progress")
 
-    about = "Defaults suit the game and the device. A run keeps the settings that it began with."
+    about = "Defaults suit the game and the device. A run keeps those that you leave out."
     add = parser.add_argument_group("settings", about).add_argument
     kinds: dict[Any, Any] = {int: whole_number(0), float: float, str: str.lower}
     for field in dataclasses.fields(Settings):
@@ -85,6 +83,7 @@ def run(args: argparse.Namespace) -> None:
         args.out or Path("runs", name),
         minutes=args.minutes,
         iterations=args.iterations,
+        init_from=args.init_from,
         checkpoint_seconds=args.checkpoint_seconds,
         quiet=args.quiet,
         **settings,

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,28 @@ def quickly(quick_compilation):
     use(quick_compilation)
     yield
     use(usual)
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    return tmp_path_factory.mktemp("unbroken")
+
+
+@pytest.fixture
+def unbroken(quickly, finished):
+    """The folder of a whole run. Tests copy it before they change it."""
+    from tiny_run import GAME, ITERATIONS, SETTINGS
+
+    from jaxmcts.training import train
+
+    if not (finished / "network.npz").exists():
+        train(GAME, finished, iterations=ITERATIONS, quiet=True, **SETTINGS)
+    return finished
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "run")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from tiny_run import COMMAND, GAME, SETTINGS
+from tiny_run import COMMAND, GAME, ITERATIONS, SETTINGS, assert_same_run, checkpoints, contents
 
 from examples.own_game import Nim
 from jaxmcts.cli import main
@@ -23,29 +23,6 @@ pytestmark = [
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="compares with runs on the CPU"),
 ]
 SCRIPT = Path(__file__).with_name("tiny_run.py")
-ITERATIONS = 5
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-def checkpoints(folder):
-    return sorted(path.name for path in (folder / "checkpoints").iterdir())
-
-
-def assert_same_run(folder, other):
-    np.testing.assert_equal(read_network(folder)[1], read_network(other)[1])
-    timeless = {"seconds": 0, "games_per_second": 0}
-    ours, theirs = ([line | timeless for line in read_metrics(run)] for run in (folder, other))
-    assert ours == theirs
-
-
-@pytest.fixture(scope="module")
-def unbroken(quickly, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    train(GAME, folder, iterations=ITERATIONS, quiet=True, **SETTINGS)
-    return folder
 
 
 def test_a_run_leaves_its_metrics_curve_and_network(unbroken):
@@ -94,7 +71,7 @@ def test_a_fault_in_the_game_is_reported_and_training_goes_on(tmp_path, capsys):
         def parse_moves(self, text):
             return [int(text) + 1]
 
-    train(Misread(stones=7), tmp_path, iterations=1, **SETTINGS)
+    train(Misread(stones=7), tmp_path, iterations=1, quiet=True, **SETTINGS)
     assert "finds a fault in this game: format_move(0)" in capsys.readouterr().err
     assert checkpoints(tmp_path) == ["1"]
 
@@ -151,22 +128,13 @@ def test_memory_stays_flat(unbroken, tmp_path):
     assert arrays <= 0 and size < 10e6
 
 
-def test_a_checkpoint_of_the_first_format_resumes(tmp_path):
-    kept = Path(__file__).with_name("format_1")
-    folder = shutil.copytree(kept, tmp_path / "run")
-    (folder / "network.npz").unlink()
-    train(GAME, folder, quiet=True)  # Already finished, so it only writes the network again.
-    assert_same_run(folder, kept)
-    train(GAME, folder, iterations=3, quiet=True)
-    assert [line["iteration"] for line in read_metrics(folder)] == [1, 2, 3]
-
-
 @pytest.mark.parametrize(
     ("game", "settings", "message"),
     [
         (GAME, dict(seed=1), "has seed=0, not 1"),
-        (GAME, dict(search="gumbel", width=16), "search=puct, not gumbel; width=8, not 16"),
-        (GAME, dict(search_options={"c_puct": 2}), "has search_options={}"),
+        (GAME, dict(search="gumbel", width=16, num_moves=2), "width=8, not 16; num_moves=4, not 2"),
+        (GAME, dict(network="conv"), "has network=mlp, not conv"),
+        (GAME, dict(init_from="othello"), "holds a run already"),
         (Nim(stones=8), {}, r"another game, Nim\(stones=7\)"),
     ],
 )
@@ -182,7 +150,7 @@ def test_conflicting_settings_touch_nothing(game, settings, message, unbroken):
     [
         ("thesis.tex", "x", "holds thesis.tex and is not a run"),
         ("run.json", "[1]", "is not a run's"),
-        ("run.json", '{"format": 2, "game": ""}', "has format 2"),
+        ("run.json", '{"format": 3, "game": ""}', "has format 3"),
     ],
 )
 def test_a_folder_of_other_files_is_refused(name, text, message, tmp_path):

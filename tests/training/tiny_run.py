@@ -19,8 +19,10 @@ import numpy as np
 from examples.own_game import Nim
 from jaxmcts.cli import main
 from jaxmcts.training import Learner
+from jaxmcts.training.folder import read_metrics
+from jaxmcts.training.weights import read_network
 
-GAME = Nim(stones=7)
+GAME, ITERATIONS = Nim(stones=7), 5
 SETTINGS = dict(
     num_simulations=8,
     width=8,
@@ -34,6 +36,21 @@ SETTINGS = dict(
 COMMAND = ["train", "examples.own_game:Nim:stones=7"] + [
     f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()
 ]
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def assert_same_run(folder, other):
+    np.testing.assert_equal(read_network(folder)[1], read_network(other)[1])
+    timeless = {"seconds": 0, "games_per_second": 0}
+    ours, theirs = ([line | timeless for line in read_metrics(run)] for run in (folder, other))
+    assert ours == theirs
 
 
 def _digests(tree):
@@ -62,12 +79,14 @@ if __name__ == "__main__":
 
     Learner.iterate = watched
     sys.addaudithook(kill_at_event)
-    assert main([*COMMAND, *sys.argv[2:]]) == 0
+    own_network = "--network" in sys.argv
+    command = [x for x in COMMAND if not (own_network and x.startswith(("--width", "--blocks")))]
+    assert main([*command, *sys.argv[2:]]) == 0
     state = last["state"]
-    play = last["learner"].play.lower(state.average, state.games, state.iteration).compile()
+    play = last["learner"].play.lower(state.average, state.games, state.iteration, state.statistics)
     report = {
-        "networks": _digests((state.params, state.average, state.optimizer)),
+        "networks": _digests((state.params, state.weights, state.optimizer)),
         "replays": _digests(state.replay),
-        "operations": sorted(set(re.findall(r" ([a-z-]+)\(", play.as_text()))),
+        "operations": sorted(set(re.findall(r" ([a-z-]+)\(", play.compile().as_text()))),
     }
     print(json.dumps(report))

@@ -16,6 +16,9 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
         ("flax_training_step", r"step 20: loss \d\.\d+"),
         ("alphazero_puct", r"against 200 rollouts a move: score .* 8 games"),
         ("alphazero_rmcts", r"against none: score .* 8 games"),
+        ("own_resnet", r"against random moves: score .* 8 games"),
+        ("own_transformer", r"against random moves: score .* 8 games"),
+        ("tensorboard_logging", "Wrote the logs to runs/example-tensorboard-logs"),
         ("own_game", "Winning moves found: 9 of 9"),
     ],
 )

@@ -1,6 +1,7 @@
 """The networks, their files, and the shipped ones."""
 
 import dataclasses
+import itertools
 from pathlib import Path
 
 import chex
@@ -15,6 +16,7 @@ from jaxmcts.games import ConnectFour, Frontier, Othello, load_game
 from jaxmcts.models.game import GameModel
 from jaxmcts.platforms import Platform, tracing_for
 from jaxmcts.training import Agent, ResidualNetwork, load_evaluator, match, shipped_network, weights
+from jaxmcts.training.lines import with_lines
 from jaxmcts.training.network import Architecture, as_evaluator
 
 KEY = jax.random.key(0)
@@ -42,6 +44,42 @@ def test_the_mlp_is_its_formula(dtype, tolerance):
     with jax.default_matmul_precision("highest"):
         outputs = jax.jit(ResidualNetwork(MLP, dtype).apply)({"params": params}, observation)
     np.testing.assert_allclose(np.concatenate(outputs, 1), expected, atol=tolerance)
+
+
+def lines_by_looking(board, length):
+    """`with_lines` for one board, cell by cell."""
+    height, width, _ = board.shape
+    planes = np.zeros((width, height, 6))
+
+    def run(row, column, down, right, side):
+        steps = 0
+        while True:
+            at = row + (steps + 1) * down, column + (steps + 1) * right
+            if not (0 <= at[0] < height and 0 <= at[1] < width):
+                return steps, False
+            if not board[at][side]:
+                return steps, bool(board[at][1 - side])
+            steps += 1
+
+    for row, column, side in np.ndindex(board.shape):
+        planes[column, row, side] = board[row, column, side]
+        for down, right in set(itertools.product((-1, 0, 1), repeat=2)) - {(0, 0)}:
+            if not board[row, column].any():
+                own = sum(run(row, column, way * down, way * right, side)[0] for way in (1, -1))
+                planes[column, row, 2 + side] += own + 1 >= length
+                planes[column, row, 4 + side] += all(run(row, column, down, right, 1 - side))
+    return planes > 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "length"), [((6, 7), 4), ((8, 8), 4), ((3, 3), 3), ((1, 5), 4), ((4, 19), 5)]
+)
+def test_lines_are_those_that_a_plain_scan_finds(shape, length):
+    rng = np.random.default_rng(0)
+    cells = [rng.choice(3, shape, p=rng.dirichlet([2, 2, 1])) for _ in range(20)]
+    boards = np.eye(3, dtype=np.float32)[np.stack(cells)][..., :2]
+    expected = [lines_by_looking(board, length) for board in boards]
+    np.testing.assert_array_equal(jax.jit(with_lines)(boards), expected)
 
 
 def test_gradients_match_finite_differences():
@@ -102,7 +140,7 @@ def test_shipped_networks_are_small_and_only_for_their_own_games():
     assert [shipped_network(load_game(name)) for name in SHIPPED] == SHIPPED
     assert shipped_network(Othello(payoff="margin")) is None
     files = list(Path(weights.__file__).with_name("networks").iterdir())
-    assert len(files) == 3 and all(file.stat().st_size < 2e6 for file in files)
+    assert len(files) == 3 and all(file.stat().st_size < 1e6 for file in files)
 
 
 def test_loading_a_network_needs_no_extra(spawn):

@@ -2,17 +2,21 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from toys import Position, build, end, lottery
 
 import jaxmcts
+from examples.own_game import Nim
 from jaxmcts.games import ConnectFour, Frontier, load_game
 from jaxmcts.models.game import GameModel
 from jaxmcts.training import Learner, Settings, replay
-from jaxmcts.training.selfplay import SelfPlay, Transition, lambda_returns
+from jaxmcts.training import learner as learning
+from jaxmcts.training.selfplay import Episodes, SelfPlay, Tally, Transition, lambda_returns
 
 pytestmark = pytest.mark.usefixtures("quickly")
 KEY = jax.random.key(0)
@@ -171,3 +175,38 @@ def test_a_rule_may_be_the_search():
         return jnp.where(node.visits > 0, node.q_value + jnp.sqrt(1 / (node.visits + 1)), 9)
 
     assert_learns_something(tiny(load_game("pig"), search=ucb1))
+
+
+def test_episodes_are_summed_across_iterations():
+    rng = np.random.default_rng(0)
+    ended, reward = rng.random((9, 12)) < 0.15, rng.normal(size=(9, 12)).astype(np.float32)
+    episodes = Episodes.start(9)
+    for moves in np.split(np.arange(12), 3):
+        episodes = episodes.after(Tally(ended[:, moves], reward[:, moves], None))
+    for last, ends, paid in zip(episodes.last, ended, reward):
+        start, stop = [0, 0, *np.flatnonzero(ends) + 1][-2:]
+        np.testing.assert_allclose(last, [paid[start:stop].sum(), stop - start], atol=1e-5)
+
+
+def test_a_proven_value_is_the_target_whatever_follows():
+    def blunder(evaluate, states, key):
+        result = jaxmcts.puct(toy.game, evaluate, states, key, num_simulations=30)
+        return result._replace(action=jnp.ones_like(result.action), policy=jnp.full((1, 2), 0.5))
+
+    toy = build([Position({0: end(1, -1), 1: end(-1, 1)})], num_actions=2, num_players=2)
+    _, examples, _ = SelfPlay(GameModel(toy.game), blunder).play(toy.evaluate, jnp.int32([0]), KEY, 1)
+    assert examples.value.item() == 1
+
+
+def test_threads_and_small_batches_change_no_result(monkeypatch):
+    def weights(rows, cores):
+        monkeypatch.setattr(learning, "_usable_cores", lambda: cores)
+        sizes = dict(num_games=2 * jax.device_count(), batch_size=16, dtype="float32")
+        learner = tiny(Nim(5), **sizes, optimizer=optax.sgd(1.0), num_moves=4)
+        monkeypatch.setattr(learning, "_CPU_ROWS", rows)  # The groups have been formed by now.
+        state = learner.iterate(learner.iterate(learner.init(), 0.1)[0], 0.1)[0]
+        monkeypatch.setattr(learning, "_CPU_ROWS", 1)
+        return state.params
+
+    monkeypatch.setattr(learning, "_CPU_ROWS", 1)
+    chex.assert_trees_all_close(weights(16, 1), weights(4, 3), atol=1e-5)

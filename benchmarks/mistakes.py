@@ -8,6 +8,7 @@ score of each legal move. A mistake is a move whose score has a lower sign than 
 
 import argparse
 import csv
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,13 +73,15 @@ def main() -> None:
     parser.add_argument("solved", type=Path, help="the CSV file of solved positions")
     parser.add_argument("networks", nargs="+", help="runs' folders, connect-four or uniform")
     parser.add_argument("--simulations", type=int, default=600)
+    parser.add_argument("--c-puct", type=float, help="for the textbook search")
     args = parser.parse_args()
+    search = functools.partial(jaxmcts.puct, c_puct=args.c_puct)
     solved = read_solved(args.solved)
 
     def row(name):
         uniform = name == "uniform"
         evaluate = jaxmcts.uniform_evaluator(GAME) if uniform else load_evaluator(name)
-        return name, *mistake_rates(solved, evaluate, args.simulations).values()
+        return name, *mistake_rates(solved, evaluate, args.simulations, search).values()
 
     print_table(["Network", *dict.fromkeys(solved.sets), "mean"], map(row, args.networks))
 

@@ -60,7 +60,9 @@ def main():
     train(game, args.out, network=network, optimizer=optax.adamw(1e-3), loss=loss, **size)
 
     best = Agent(None, load_evaluator(f"{args.out}@best", network=network))
-    result = match(game, best, Agent(None, None), jax.random.key(0), num_games=8 if args.small else 200)
+    result = match(
+        game, best, Agent(None, None), jax.random.key(0), num_games=8 if args.small else 200
+    )
     print(f"Without search, against random moves: {result}")
 
 

@@ -1,8 +1,8 @@
 """Logs a run to TensorBoard, and stops it with a saved network once it is strong enough.
 
-    pip install tensorboardX tensorboard
-    python examples/tensorboard_logging.py [--small] [--out FOLDER]
-    tensorboard --logdir runs
+pip install tensorboardX tensorboard
+python examples/tensorboard_logging.py [--small] [--out FOLDER]
+tensorboard --logdir runs
 """
 
 import argparse

@@ -55,7 +55,7 @@ class Network:
         self.source, self._is_linen = source, hasattr(source, "init_with_output")
         if isinstance(source, type):
             raise TypeError(f"expected a network, got its class: write {source.__name__}(...)")
-        pair = [getattr(source, name, None) for name in ("init", "apply")]
+        pair: list[Any] = [getattr(source, name, None) for name in ("init", "apply")]
         pair = list(source) if isinstance(source, tuple | list) else pair
         if len(pair) != 2 or not all(map(callable, pair)):
             raise TypeError(

@@ -67,9 +67,17 @@ def _by_name(parts: Parts) -> dict[str, Any]:
     }
 
 
-def _types(part: Any) -> list[str]:
+def _types(part: Any) -> list[list[str]]:
+    """Each array's path, and its dtype with its shape."""
     leaves = jax.tree.leaves_with_path(part)
-    return [f"{jax.tree_util.keystr(path)} {x.dtype}{list(x.shape)}" for path, x in leaves]
+    return [[jax.tree_util.keystr(path), f"{x.dtype}{list(x.shape)}"] for path, x in leaves]
+
+
+def _fits(name: str, stored: list[list[str]], part: Any) -> bool:
+    """Whether stored arrays are those of a part. Optax may rename its fields between releases."""
+    if name == "optimizer":
+        return [kind for _, kind in stored] == [kind for _, kind in _types(part)]
+    return stored == _types(part)
 
 
 def _read_arrays(path: Path, like: Any) -> Any:
@@ -91,6 +99,8 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "checkpoints"
+        if "**" in str(folder.resolve()):
+            raise ValueError(f"orbax cannot write under a path that has ** in it: {folder.resolve()}")
 
     def iterations(self) -> list[int]:
         """Those that have a checkpoint, in order."""
@@ -108,7 +118,7 @@ class Checkpoints:
                 return self._restore_format_1(path, like, optional)
             stored = read_json(path / _NOTES_FILE)
             notes, types = stored["notes"], stored["arrays"]
-            unlike = {name for name in like if types[name] != _types(like[name])}
+            unlike = {name for name in like if not _fits(name, types[name], like[name])}
             if not unlike - set(optional):
                 like = {name: part for name, part in like.items() if name not in unlike}
                 return self._restore_parts(path, like), notes
@@ -118,7 +128,7 @@ class Checkpoints:
                 f"cannot read the checkpoint {path}: {_cause(error)}{remedy}"
             ) from error
         name = min(unlike - set(optional))
-        theirs, ours = set(types[name]), set(_types(like[name]))
+        theirs, ours = ({" ".join(x) for x in found} for found in (types[name], _types(like[name])))
         raise ValueError(
             f"{path} is for another network or game: its {name} has"
             f" {min(theirs - ours, default='nothing').strip()} where this run needs"
@@ -129,13 +139,13 @@ class Checkpoints:
         arrays = _read_arrays(path / "arrays", _by_name(like))
 
         def restored(name: str, part: Any) -> Any:
-            leaves, structure = jax.tree.flatten(part)
-            return structure.unflatten(
+            arrays_of_part = (
                 _from_numbers(arrays[f"{name}-{index}"], x)
                 if x.size
                 else jnp.zeros(x.shape, x.dtype, device=x.sharding)
-                for index, x in enumerate(leaves)
+                for index, x in enumerate(jax.tree.leaves(part))
             )
+            return jax.tree.unflatten(jax.tree.structure(part), arrays_of_part)
 
         return {name: restored(name, part) for name, part in like.items()}
 

@@ -5,6 +5,7 @@ Each row of the board is the bits of an integer here, so they cost far less than
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 
@@ -17,9 +18,9 @@ from jaxmcts.shapes import Array, Float, UInt
 Cells = UInt[Array, "H 2 L"]
 """A set of cells for each of the two sides. The batch comes last, so a CPU vectorises over it."""
 Look = Callable[[int, int], Cells]
-"""`(down, right) ->` the cells from which a stone lies that far away."""
+"""`(down, right) ->` the cells from which one of a set lies that far away."""
 
-LARGEST_SIDE, PLANES = 19, 6
+LARGEST_SIDE, PLANES = 19, 8
 _DIRECTIONS = (0, 1), (1, 0), (1, 1), (1, -1)
 
 
@@ -39,16 +40,16 @@ def _looking_for(stones: Cells, reach: int) -> Look:
     return look
 
 
-def _makes_a_run(own: Look, length: int) -> Cells:
-    """Where one more stone would be part of a run of this length."""
-    places = []
-    for down, right in _DIRECTIONS:
-        for first in range(1 - length, 1):
-            steps = [step for step in range(first, first + length) if step]
-            places.append(
-                functools.reduce(operator.and_, [own(n * down, n * right) for n in steps])
-            )
-    return functools.reduce(operator.or_, places)
+def _makes_a_run(own: Look, empty: Look, length: int) -> tuple[Cells, Cells]:
+    """Where one more stone would complete a run of this length, and where it would leave one gap."""
+    complete = one_gap = np.uint32(0)
+    for (down, right), first in itertools.product(_DIRECTIONS, range(1 - length, 1)):
+        full, nearly = ~np.uint32(0), np.uint32(0)  # The run's other cells, so far.
+        for n in sorted(set(range(first, first + length)) - {0}):
+            stone, gap = own(n * down, n * right), empty(n * down, n * right)
+            full, nearly = full & stone, nearly & stone | full & gap
+        complete, one_gap = complete | full, one_gap | nearly
+    return complete, one_gap
 
 
 def _encloses(own: Look, other: Look, longest: int) -> Cells:
@@ -62,8 +63,8 @@ def _encloses(own: Look, other: Look, longest: int) -> Cells:
     return functools.reduce(operator.or_, places)
 
 
-def with_lines(board: Float[Array, "L H W 2"]) -> Float[Array, "L W H 6"]:
-    """Each side's stones, where it would make a run, and where it would enclose the other's.
+def with_lines(board: Float[Array, "L H W 2"]) -> Float[Array, "L W H 8"]:
+    """For each side: its stones, and where it would complete a run, nearly do so, or enclose.
 
     A run has four stones, or three on a board with no room for four, or five on one larger than 8.
     """
@@ -72,8 +73,9 @@ def with_lines(board: Float[Array, "L H W 2"]) -> Float[Array, "L W H 6"]:
     bits = (board > 0).astype(jnp.uint32) << columns[None, None, :, None]
     stones = bits.sum(2, dtype=jnp.uint32).transpose(1, 2, 0)
     own, other = _looking_for(stones, size - 1), _looking_for(stones[:, ::-1], size - 1)
-    empty, length = ~(own(0, 0) | other(0, 0)), min(size, 4) if size <= 8 else 5
-    found = stones, empty & _makes_a_run(own, length), empty & _encloses(own, other, size - 2)
+    free = ~(stones | stones[:, ::-1]) & np.uint32(2**width - 1)
+    runs = _makes_a_run(own, _looking_for(free, size - 1), min(size, 4) if size <= 8 else 5)
+    found = stones, *(free & cells for cells in (*runs, _encloses(own, other, size - 2)))
     # Without the barrier, XLA works the lines out again for every column that it unpacks.
     words = jnp.concatenate(lax.optimization_barrier(found), 1).reshape(-1, rows).T
     planes = words[:, None] >> columns[None, :, None] & np.uint32(1)

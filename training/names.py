@@ -1,10 +1,13 @@
 """Text that tells users' objects apart, for a run's record. None of it is ever imported."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import inspect
 import re
+import sys
+import types
 from typing import Any
 
 import jax
@@ -40,13 +43,23 @@ def attributes(value: Any) -> dict[str, Any]:
     }
 
 
-def _in_full(value: Any, depth: int) -> str:
+def _closure(function: Any) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
+def _in_full(value: Any, holders: tuple[int, ...]) -> str:
+    """`holders` has the ids of the objects that contain this one."""
+
     def call(name: str, /, *parts: Any, **named: Any) -> str:
-        inner = [_in_full(x, depth + 1) for x in parts]
-        inner += [f"{key}={_in_full(x, depth + 1)}" for key, x in named.items()]
+        inner = [_in_full(x, (*holders, id(value))) for x in parts]
+        inner += [f"{key}={_in_full(x, (*holders, id(value)))}" for key, x in named.items()]
         return f"{name}({', '.join(inner)})"
 
-    if depth > _DEEPEST:
+    if len(holders) > _DEEPEST or id(value) in holders:
         return "..."
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
@@ -63,15 +76,17 @@ def _in_full(value: Any, depth: int) -> str:
     if isinstance(value, type) or inspect.isroutine(inspect.unwrap(value)):
         name = f"{value.__module__}:{value.__qualname__}"
         # A function that another one made keeps its options in its closure.
-        closure = inspect.getclosurevars(value).nonlocals if inspect.isfunction(value) else {}
+        closure = _closure(value) if inspect.isfunction(value) else {}
         return call(name, **closure) if closure else name
-    is_ours = type(value).__module__.startswith("jaxmcts.games")
-    if not (is_ours or inspect.ismodule(value)) and (named := attributes(value)):
+    # Our games' reprs are whole, and Python's own objects, such as loggers, hold passing state.
+    module = type(value).__module__
+    by_repr = module.startswith("jaxmcts.games") or module.partition(".")[0] in sys.stdlib_module_names
+    if (not by_repr or isinstance(value, types.SimpleNamespace)) and (named := attributes(value)):
         return call(type(value).__qualname__, **named)
     return without_addresses(repr(value))
 
 
 def describe(value: Any) -> str:
     """A line that is the same for equal objects, and differs if they were made differently."""
-    text = _in_full(value, 0)
+    text = _in_full(value, ())
     return text if len(text) <= _LONGEST else f"{text[:100]}... {_digest(text.encode())}"

@@ -159,7 +159,8 @@ class Architecture:
                 f" {math.prod(self.input_shape)} numbers, and this game's have {x.shape[1]}"
             )
         trunk = _convolve if self.kind == "conv" else _dense
-        x, activation = x.reshape(rows, *self.input_shape), jax.nn.relu
+        activation: Callable[[Array], Array] = jax.nn.relu
+        x = x.reshape(rows, *self.input_shape)
         if self.kind == "lines":
             x, activation = with_lines(x).reshape(rows, -1), _squared_relu
         x = layer("stem", x, trunk)

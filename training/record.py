@@ -21,7 +21,9 @@ RUN_FILE = "run.json"
 _FIXED = """seed max_actions width blocks value_scale general_sum num_games num_moves
 replay_iterations""".split()
 # What a run of format 1 had, if its file lacks these entries.
-_FORMAT_1_SETTINGS = dict(exploration=1.5, general_sum=False, optimizer="muon", loss="alphazero")
+_FORMAT_1_SETTINGS = dict(
+    exploration=1.5, general_sum=False, temperature=1.0, optimizer="muon", loss="alphazero"
+)
 _OUR_OPTIONS = {
     name: getattr(jaxmcts, name) for name in ("regularized_posterior", "softmax_posterior")
 }
@@ -59,7 +61,7 @@ def _game_as_json(game: Game) -> Record:
 
 def new_record(game: Game, settings: Settings, init_from: str | None) -> Record:
     """The record of a run that starts now."""
-    history = {"init_from": init_from, "changes": []}
+    history: Record = {"init_from": init_from, "changes": []}
     return {
         "format": FORMAT,
         **_game_as_json(game),
@@ -95,7 +97,8 @@ def _check_game(folder: Path, record: Record, game: Game) -> None:
         raise ValueError(
             f"the run in {folder} has another game, {record['game']}: give a new run a new folder"
         )
-    theirs, ours = record.get("game_attributes", now["game_attributes"]), now["game_attributes"]
+    ours: dict[str, str] = now["game_attributes"]
+    theirs: dict[str, str] = record.get("game_attributes", ours)  # Format 1 has none.
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name):
             raise ValueError(

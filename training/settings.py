@@ -24,6 +24,7 @@ from jaxmcts.result import SearchResult
 from jaxmcts.rule import Rule
 from jaxmcts.training.adapter import Network
 from jaxmcts.training.lines import LARGEST_SIDE, fits_lines
+from jaxmcts.training.names import describe
 from jaxmcts.training.network import KINDS, Architecture, BuiltIn
 from jaxmcts.training.objective import Loss, alphazero_loss, default_optimizer
 from jaxmcts.training.selfplay import SelfPlay
@@ -78,6 +79,9 @@ class Settings:
         "c_puct over value_scale, or 0 for a search that finds its own", 0.0
     )
     general_sum: bool = _about("whether two players each have a value of their own", False)
+    temperature: float = _about(
+        "with which self-play draws its moves from the search's policy", 1.0
+    )
     optimizer: Any = _about("muon, or one of optax's, as in optax:adamw:learning_rate=1e-3", "muon")
     loss: str | Loss = _about("alphazero, or a function of your own as my.module:loss", "alphazero")
 
@@ -100,8 +104,8 @@ class Settings:
         try:
             inspect.signature(self.find_search()).bind_partial(**self.search_options)
         except TypeError as error:
-            name = getattr(self.search, "__name__", self.search)
-            raise ValueError(f"the search {name} {error}") from None
+            search = self.search if isinstance(self.search, str) else describe(self.search)
+            raise ValueError(f"the search {search} {error}") from None
 
     @classmethod
     def for_game(cls, game: Game, **given: Any) -> "Settings":
@@ -110,6 +114,7 @@ class Settings:
         survey, model = survey_game(game), GameModel(game)
         cpu, devices = jax.default_backend() == "cpu", jax.device_count()
         hidden, wide = model.extras.view is not None, game.num_actions > 512
+        is_narrow = cpu and game.num_actions <= 8
         # On a CPU, convolutions pay only where they share the work of many actions.
         conv = _grid_shape(game) is not None and (wide or not cpu)
         usual = "conv" if conv else "lines" if survey.is_board else "mlp"
@@ -117,7 +122,7 @@ class Settings:
         is_own = not is_built_in("network", network)
         sizes = {"mlp": (128, 3), "conv": (16, 2)} if cpu else {"mlp": (512, 4), "conv": (128, 6)}
         width, blocks = (1, 0) if is_own else sizes["conv" if network == "conv" else "mlp"]
-        games = (32 if network == "conv" else 256) if cpu else (256 if wide else 1024)
+        games = (64 if network == "conv" else 512) if cpu else (256 if wide else 1024)
         general_sum = game.num_players == model.num_values == 2
         if is_own and _value_shape(game, Network(network)) == ():
             if general_sum and not survey.is_zero_sum and "general_sum" not in given:
@@ -130,7 +135,7 @@ class Settings:
         kept = count_option(
             "max_actions", given.get("max_actions", 64 if wide else game.num_actions)
         )
-        moves = count_option("num_moves", given.get("num_moves", 32))
+        moves = count_option("num_moves", given.get("num_moves", 16 if cpu else 32))
         state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model.state_type))
         iteration_bytes = games * moves * (state_bytes + 8 * min(kept, game.num_actions))
         replay_bytes = devices * 2 ** (28 if cpu else 31)
@@ -138,7 +143,8 @@ class Settings:
             seed=0,
             search="gumbel" if wide else "puct",  # Visit counts say little about many actions.
             search_options={},
-            num_simulations=8 if hidden else 32,
+            num_simulations=8 if hidden else 16 if is_narrow else 32,
+            temperature=1.0 if hidden else 0.4,
             max_actions=kept,
             num_worlds=2 if hidden else 1,
             network=network,
@@ -152,7 +158,7 @@ class Settings:
             opening_moves=3 * survey.length // 4 if game.num_players > 1 else 0,
             td_lambda=0.85,
             replay_iterations=min(max(replay_bytes // iteration_bytes, 4), 64),
-            batch_size=8 * games,
+            batch_size=(4 if cpu else 8) * games,
             num_updates=16,
             learning_rate=0.01,
             weight_decay=0.03,
@@ -222,7 +228,7 @@ class Settings:
     def self_play(self, game: Game) -> SelfPlay:
         """Self-play with this search, which explores, and sees only the mover's view."""
         model, search = GameModel(game, self.max_actions), self.find_search()
-        exploring = dict(temperature=1.0, dirichlet_fraction=0.25)
+        exploring = dict(temperature=self.temperature, dirichlet_fraction=0.25)
         if self.exploration:
             exploring["c_puct"] = self.exploration * self.value_scale
         takes = inspect.signature(search).parameters
@@ -231,7 +237,7 @@ class Settings:
         if model.compact:
             options["max_actions"] = self.max_actions
         if model.extras.view is not None:  # The move is then drawn from the merged worlds.
-            options["temperature"] = 1.0
+            options["temperature"] = self.temperature
         options |= self.search_options
 
         def run(evaluate: jaxmcts.Evaluator, states: Any, key: jax.Array) -> SearchResult:

@@ -102,6 +102,7 @@ def find_network(source: Source) -> Path:
 def read_network(source: Source) -> tuple[Architecture | str, Arrays]:
     """Undoes `write_network`, for anything that `find_network` finds."""
     path = find_network(source)
+    arrays: dict[str, Any]
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
             about = json.loads(stored["about"].item())

@@ -72,7 +72,8 @@ def tournament(
         result = match(game, agents[i], agents[j], match_key, num_games=num_games, **options)
         scores[i, j], scores[j, i] = result.score, 1 - result.score
         assert result.payoffs is not None
-        is_first = np.eye(*result.payoffs.shape[1:], dtype=bool)  # Seat `s` in game `s`.
+        _, games, players = result.payoffs.shape
+        is_first = np.eye(games, players) > 0  # It has seat `s` in game `s`.
         payoff[[i, j]] += [result.payoffs[:, seats].mean() for seats in (is_first, ~is_first)]
         if progress:
             progress(number + 1, len(pairs))

@@ -3,6 +3,7 @@
 import codecs
 import errno
 import json
+import logging
 import os
 import shutil
 import threading
@@ -166,7 +167,10 @@ def test_descriptions_differ_just_where_objects_do():
         def __init__(self, x):
             self.x = x
 
-    makers = [Plain, Slots, optax.adamw, lambda x: lambda: x, lambda x: {"a": {x}}]
+    def with_logger(x):
+        return Plain((x, logging.getLogger(), with_logger))
+
+    makers = [with_logger, Plain, Slots, optax.adamw, lambda x: lambda: x, lambda x: {"a": {x}}]
     for make in [*makers, lambda x: Plain(np.r_[np.zeros(5000), x, np.zeros(5000)])]:
         assert describe(make(1)) == describe(make(1)) != describe(make(2))
 

@@ -49,7 +49,7 @@ def test_the_mlp_is_its_formula(dtype, tolerance):
 def lines_by_looking(board, length):
     """`with_lines` for one board, cell by cell."""
     height, width, _ = board.shape
-    planes = np.zeros((width, height, 6))
+    planes = np.zeros((width, height, 8))
 
     def run(row, column, down, right, side):
         steps = 0
@@ -67,7 +67,17 @@ def lines_by_looking(board, length):
             if not board[row, column].any():
                 own = sum(run(row, column, way * down, way * right, side)[0] for way in (1, -1))
                 planes[column, row, 2 + side] += own + 1 >= length
-                planes[column, row, 4 + side] += all(run(row, column, down, right, 1 - side))
+                for first in range(1 - length, 1):
+                    line = [
+                        (row + n * down, column + n * right) for n in range(first, first + length)
+                    ]
+                    if all(0 <= r < height and 0 <= c < width for r, c in line):
+                        counts = sum(board[at] for at in line)
+                        planes[column, row, 4 + side] += (counts[side], counts[1 - side]) == (
+                            length - 2,
+                            0,
+                        )
+                planes[column, row, 6 + side] += all(run(row, column, down, right, 1 - side))
     return planes > 0
 
 

@@ -194,7 +194,9 @@ def test_a_proven_value_is_the_target_whatever_follows():
         return result._replace(action=jnp.ones_like(result.action), policy=jnp.full((1, 2), 0.5))
 
     toy = build([Position({0: end(1, -1), 1: end(-1, 1)})], num_actions=2, num_players=2)
-    _, examples, _ = SelfPlay(GameModel(toy.game), blunder).play(toy.evaluate, jnp.int32([0]), KEY, 1)
+    _, examples, _ = SelfPlay(GameModel(toy.game), blunder).play(
+        toy.evaluate, jnp.int32([0]), KEY, 1
+    )
     assert examples.value.item() == 1
 
 

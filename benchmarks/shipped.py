@@ -5,10 +5,12 @@ python -m benchmarks.shipped frontier:num_players=3 --network runs/frontier --un
 """
 
 import argparse
+from pathlib import Path
 
 import jax
 
 import jaxmcts
+from benchmarks import setups
 from benchmarks.timing import print_table
 from jaxmcts.games import load_game
 from jaxmcts.training import Agent, load_evaluator, match
@@ -26,6 +28,9 @@ def main() -> None:
     parser.add_argument(
         "--untrained", action="store_true", help="play the network as it was before training"
     )
+    parser.add_argument(
+        "--paper", type=Path, help="play the RMCTS paper's ResNet, from this folder"
+    )
     args = parser.parse_args()
 
     def row(name):
@@ -34,7 +39,10 @@ def main() -> None:
         options["c_puct"] = args.c_puct
         network = load_evaluator(args.network or name)
         ours = Agent(jaxmcts.puct, network, **options)
-        if args.untrained:  # Its heads start at zero.
+        if args.paper:  # Its values are margins, so it searches the game that pays those.
+            own_game, resnet, _ = setups.resnet(name, args.paper)
+            theirs = Agent(lambda _, *a, **k: jaxmcts.puct(own_game, *a, **k), resnet, **options)
+        elif args.untrained:  # Its heads start at zero.
             theirs = Agent(jaxmcts.puct, jaxmcts.uniform_evaluator(game), **options)
         else:
             options["num_simulations"] = args.rollouts
@@ -42,6 +50,7 @@ def main() -> None:
         return name, match(game, ours, theirs, jax.random.key(0), num_games=args.num_games)
 
     opponent = "its untrained self" if args.untrained else f"{args.rollouts} rollouts"
+    opponent = "the paper's ResNet" if args.paper else opponent
     print_table(
         ["Game", f"{args.simulations} simulations against {opponent}"], map(row, args.games)
     )

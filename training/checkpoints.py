@@ -100,7 +100,9 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "checkpoints"
         if "**" in str(folder.resolve()):
-            raise ValueError(f"orbax cannot write under a path that has ** in it: {folder.resolve()}")
+            raise ValueError(
+                f"orbax cannot write under a path that has ** in it: {folder.resolve()}"
+            )
 
     def iterations(self) -> list[int]:
         """Those that have a checkpoint, in order."""

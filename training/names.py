@@ -80,7 +80,9 @@ def _in_full(value: Any, holders: tuple[int, ...]) -> str:
         return call(name, **closure) if closure else name
     # Our games' reprs are whole, and Python's own objects, such as loggers, hold passing state.
     module = type(value).__module__
-    by_repr = module.startswith("jaxmcts.games") or module.partition(".")[0] in sys.stdlib_module_names
+    by_repr = (
+        module.startswith("jaxmcts.games") or module.partition(".")[0] in sys.stdlib_module_names
+    )
     if (not by_repr or isinstance(value, types.SimpleNamespace)) and (named := attributes(value)):
         return call(type(value).__qualname__, **named)
     return without_addresses(repr(value))

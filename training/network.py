@@ -32,8 +32,15 @@ def _matmul(x: Float[Array, "L I"], kernel: Float[Array, "I O"], dtype: DTypeLik
 
 
 def _matmul_backward(dtype: DTypeLike, factors: tuple[Array, Array], grad: Array) -> Any:
-    x, kernel = factors
-    return _matmul(grad, kernel.T, dtype), _matmul(x.T, grad, dtype)
+    def transposed(platform: Platform, x: Array) -> Array:
+        if platform is not Platform.CPU or dtype == "float32":
+            return x.astype(dtype).T
+        # XLA's CPU kernel for a transposed factor has no bfloat16 instructions. Flattening makes it
+        # move the numbers, and not just relabel the axes.
+        return lax.optimization_barrier(x.astype(dtype).T.ravel()).reshape(x.shape[::-1])
+
+    x_t, kernel_t = (for_platform(transposed, factor) for factor in factors)
+    return _matmul(grad, kernel_t, dtype), _matmul(x_t, grad, dtype)
 
 
 _matmul.defvjp(lambda x, kernel, dtype: (_matmul(x, kernel, dtype), (x, kernel)), _matmul_backward)

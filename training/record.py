@@ -22,7 +22,12 @@ _FIXED = """seed max_actions width blocks value_scale general_sum num_games num_
 replay_iterations""".split()
 # What a run of format 1 had, if its file lacks these entries.
 _FORMAT_1_SETTINGS = dict(
-    exploration=1.5, general_sum=False, temperature=1.0, optimizer="muon", loss="alphazero"
+    exploration=1.5,
+    general_sum=False,
+    temperature=1.0,
+    target_temperature=1.0,
+    optimizer="muon",
+    loss="alphazero",
 )
 _OUR_OPTIONS = {
     name: getattr(jaxmcts, name) for name in ("regularized_posterior", "softmax_posterior")

@@ -23,7 +23,7 @@ DEFAULT_MINUTES = 10.0
 RESERVED_METRICS = """iteration learning_rate games games_per_second episode_return episode_length
 elo seconds""".split()
 _WARM_UP_ITERATIONS = 10
-_DECAY_SHARE, _LAST_RATE = 0.7, 0.02
+_LAST_RATE = 0.02
 _PROMOTION_ELO = 150
 _ELO_DEVIATION = 347  # Of one game's result between equals.
 
@@ -111,7 +111,7 @@ class Run:
         if not is_built_in("optimizer", self.learner.settings.optimizer):
             return None
         warmth = (self.notes.iteration + 1) / _WARM_UP_ITERATIONS
-        share = min(1, warmth, (1 - self.notes.done) / _DECAY_SHARE + _LAST_RATE)
+        share = min(1, warmth, 1 - self.notes.done + _LAST_RATE)
         return share * self.learner.settings.learning_rate
 
     def iterate(self) -> Metrics:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcts.arrays import where_rows
+from jaxmcts.arrays import normalized, where_rows
 from jaxmcts.game import State
 from jaxmcts.hashing import seeds_of
 from jaxmcts.leaves import Evaluator
@@ -100,6 +100,7 @@ class SelfPlay:
         opening_moves: Each game starts with up to this many random moves, which are not learnt.
         td_lambda: 0 learns the search's values, and 1 the results of games.
         general_sum: Whether two players each have a value of their own.
+        target_temperature: A policy target is the search's policy to the power of its inverse.
     """
 
     model: GameModel
@@ -107,6 +108,7 @@ class SelfPlay:
     opening_moves: int = 0
     td_lambda: float = 1.0
     general_sum: bool = False
+    target_temperature: float = 1.0
 
     @property
     def num_values(self) -> int:
@@ -170,6 +172,8 @@ class SelfPlay:
 
         end, record = lax.scan(move, vary(states, key), jax.random.split(key, num_moves))
         positions, (action_id, policy), mover, transitions, over, faulty = record
+        if self.target_temperature != 1:
+            policy = normalized(policy ** (1 / self.target_temperature))
         returns = lambda_returns(transitions)
         if self.num_values == 1:
             by_seat = jnp.where(mover[..., None] == 0, returns, -returns)

@@ -82,6 +82,7 @@ class Settings:
     temperature: float = _about(
         "with which self-play draws its moves from the search's policy", 1.0
     )
+    target_temperature: float = _about("above 1, it softens the policy targets", 1.0)
     optimizer: Any = _about("muon, or one of optax's, as in optax:adamw:learning_rate=1e-3", "muon")
     loss: str | Loss = _about("alphazero, or a function of your own as my.module:loss", "alphazero")
 
@@ -93,7 +94,12 @@ class Settings:
                 object.__setattr__(self, field.name, count_option(field.name, value, least))
             elif field.type is float:
                 most = 1 if field.name == "td_lambda" else np.inf
-                check_range(field.name, value, most, positive=field.name == "value_scale")
+                check_range(
+                    field.name,
+                    value,
+                    most,
+                    positive=field.name in ("value_scale", "target_temperature"),
+                )
                 object.__setattr__(self, field.name, float(value))
         if self.seed >= 2**32:
             raise ValueError(f"seed must be below 2**32, got {self.seed}")
@@ -139,6 +145,7 @@ class Settings:
         state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model.state_type))
         iteration_bytes = games * moves * (state_bytes + 8 * min(kept, game.num_actions))
         replay_bytes = devices * 2 ** (28 if cpu else 31)
+        opening = max(survey.length // 2, min(survey.length, 30))
         defaults = dict(
             seed=0,
             search="gumbel" if wide else "puct",  # Visit counts say little about many actions.
@@ -155,12 +162,13 @@ class Settings:
             general_sum=general_sum,
             num_games=games,
             num_moves=moves,
-            opening_moves=3 * survey.length // 4 if game.num_players > 1 else 0,
-            td_lambda=0.85,
+            opening_moves=opening if game.num_players > 1 else 0,
+            td_lambda=0.92,
+            target_temperature=1.25,
             replay_iterations=min(max(replay_bytes // iteration_bytes, 4), 64),
             batch_size=(4 if cpu else 8) * games,
             num_updates=16,
-            learning_rate=0.01,
+            learning_rate=0.007,
             weight_decay=0.03,
         )
         settings = cls(**(defaults | given))
@@ -244,7 +252,14 @@ class Settings:
             agent = Agent(search, evaluate, num_worlds=self.num_worlds, **options)
             return agent.think(game, states, key)
 
-        return SelfPlay(model, run, self.opening_moves, self.td_lambda, self.general_sum)
+        return SelfPlay(
+            model,
+            run,
+            self.opening_moves,
+            self.td_lambda,
+            self.general_sum,
+            self.target_temperature,
+        )
 
 
 def check_names(given: dict[str, Any]) -> None:

@@ -223,7 +223,7 @@ def test_a_run_goes_on_with_named_changes(copy, unbroken):
         "after_iteration": 5,
         "search": ["puct", "rmcts"],
         "search_options": [{}, {"rounds": 2}],
-        "learning_rate": [0.01, 0.0],
+        "learning_rate": [0.007, 0.0],
     }
     assert second["search_options"] == [{"rounds": 2}, {}] and third["optimizer"][0] == "muon"
     np.testing.assert_equal(read_network(f"{copy}@5"), read_network(unbroken))

@@ -6,9 +6,11 @@ a count passes its budget, or if a loop copies a table.
 """
 
 import argparse
+import concurrent.futures
 import dataclasses
 import functools
 import math
+import multiprocessing
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -128,8 +130,9 @@ def _peer(game: str, rule: str, roots: int, simulations: int) -> deviceless.Coun
     return deviceless.gpu_counts(search, setups.openings(setup.game, roots), jax.random.key(0))
 
 
-def measure(case: Case, faults: list[str], peers: bool) -> list:
-    """The case's row. What passes a budget is added to `faults`."""
+def measure(case: Case, peers: bool) -> tuple[list, list[str]]:
+    """The case's row, and each way in which it passes its budget."""
+    jax.config.update("jax_platforms", "cpu")
     setup = setups.small(case.game, None)
     arguments = setups.openings(setup.game, case.roots), jax.random.key(0)
     flags = {"xla_gpu_deterministic_ops": True} if case.variant == "deterministic" else {}
@@ -149,15 +152,16 @@ def measure(case: Case, faults: list[str], peers: bool) -> list:
         limits.append(("temporary bytes", ours.temporary_bytes, peer.temporary_bytes))
         theirs = [peer.launches / case.simulations, peer.waits, peer.temporary_bytes / 1e6]
     name = ", ".join(row)
-    faults += [f"{name}: {n:g} {what}, over {most:g}" for what, n, most in limits if n > most]
+    faults = [f"{name}: {n:g} {what}, over {most:g}" for what, n, most in limits if n > most]
     ours = launches, waits, ours.temporary_bytes / 1e6
-    return [*row, *(figure for pair in zip(ours, theirs) for figure in pair)]
+    return [*row, *(figure for pair in zip(ours, theirs) for figure in pair)], faults
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[], help="words that a row's case must have")
     parser.add_argument("--ours-only", action="store_true", help="leave mctx out")
+    parser.add_argument("--jobs", type=int, default=2, help="cases compiled at once")
     args, faults = parser.parse_args(arguments), []
     jax.config.update("jax_platforms", "cpu")
     cases = [
@@ -167,8 +171,16 @@ def main(arguments=None):
     ]
     header = ["Game", "Roots x simulations", "Search", "Launches a simulation", "mctx"]
     header += ["Waits a search", "mctx", "Temporary MB", "mctx"]
-    rows = (measure(case, faults, not args.ours_only) for case in cases)
-    print_table(header, rows, "compiled for an H100")
+
+    def rows():
+        # Compiling uses one core, so the cases are shared out among processes.
+        context = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(args.jobs, context) as workers:
+            for row, found in workers.map(measure, cases, [not args.ours_only] * len(cases)):
+                faults.extend(found)
+                yield row
+
+    print_table(header, rows(), "compiled for an H100")
     if faults:
         sys.exit("\n".join(["Over budget:", *faults]))
 

@@ -61,11 +61,16 @@ def _paper_setup(name: str, folder: Path, loader: str) -> Setup:
 
 
 def small(name: str, paper: Path | None) -> Setup:
-    """A cheap network: the fit to the paper's, the shipped one, or a random one of its size."""
+    """A cheap network: the fit to the paper's, or a 128 x 3 MLP.
+
+    The trained MLPs are kept apart from the shipped networks, so that retraining those moves no figure.
+    """
     if paper and name in GAMES[:2]:
         return _paper_setup(name, paper, "small_network")
     game = load_game(name)
-    return Setup(game, load_evaluator(name)) if name in GAMES else untrained(game, "mlp", 128, 3)
+    if name not in GAMES:
+        return untrained(game, "mlp", 128, 3)
+    return Setup(game, load_evaluator(Path(__file__).with_name("networks") / f"{name}.npz"))
 
 
 def untrained(game, kind: str, width: int, blocks: int) -> Setup:

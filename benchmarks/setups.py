@@ -63,7 +63,7 @@ def _paper_setup(name: str, folder: Path, loader: str) -> Setup:
 def small(name: str, paper: Path | None) -> Setup:
     """A cheap network: the fit to the paper's, or a 128 x 3 MLP.
 
-    The trained MLPs are kept apart from the shipped networks, so that retraining those moves no figure.
+    The trained MLPs are apart from the shipped networks, so retraining those moves no figure.
     """
     if paper and name in GAMES[:2]:
         return _paper_setup(name, paper, "small_network")

@@ -41,7 +41,7 @@ def _looking_for(stones: Cells, reach: int) -> Look:
 
 
 def _makes_a_run(own: Look, empty: Look, length: int) -> tuple[Cells, Cells]:
-    """Where one more stone would complete a run of this length, and where it would leave one gap."""
+    """Where one more stone would complete a run of this length, and where it leaves one gap."""
     complete = one_gap = np.uint32(0)
     for (down, right), first in itertools.product(_DIRECTIONS, range(1 - length, 1)):
         full, nearly = ~np.uint32(0), np.uint32(0)  # The run's other cells, so far.
@@ -53,7 +53,7 @@ def _makes_a_run(own: Look, empty: Look, length: int) -> tuple[Cells, Cells]:
 
 
 def _encloses(own: Look, other: Look, longest: int) -> Cells:
-    """Where one more stone would have an unbroken run of the other side's between it and its own."""
+    """Where one more stone would close off an unbroken run of the other side's."""
     places = []
     for down, right in (*_DIRECTIONS, *((-down, -right) for down, right in _DIRECTIONS)):
         closed = np.uint32(0)  # Whether the run goes on past step `n`, and is closed there.

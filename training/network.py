@@ -85,7 +85,7 @@ _convolve.defvjp(lambda x, k, dtype: (_plain_convolve(x, k, dtype), (x, k)), _co
 
 
 def _squared_relu(x: Array) -> Array:
-    """A square holds products of inputs, which suit logic. It turns linear, so as not to blow up."""
+    """A square holds products of inputs, which suit logic. Past 4 it is linear, for stability."""
     return jax.nn.relu(x) * jnp.minimum(x, 4) / 2
 
 

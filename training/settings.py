@@ -227,8 +227,8 @@ class Settings:
         if shape is None or (self.network == "lines" and not fits_lines(shape)):
             planes = "planes]" if self.network == "conv" else f"2] of up to {LARGEST_SIDE} a side"
             raise ValueError(
-                f"the {self.network} network needs an observation [height, width, {planes}, but this"
-                f" game's has shapes {_observation_shapes(game)}: use the mlp network"
+                f"the {self.network} network needs an observation [height, width, {planes}, but"
+                f" this game's has shapes {_observation_shapes(game)}: use the mlp network"
             )
         sizes = game.num_actions, game.num_players, self.value_scale, self.general_sum
         return Architecture(self.network, self.width, self.blocks, shape, *sizes)

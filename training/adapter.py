@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxmcts.game import Game
 from jaxmcts.imports import built
 from jaxmcts.leaves import Evaluator, Leaves
 from jaxmcts.pytrees import Static
@@ -131,6 +133,37 @@ class Network:
 def _weight_types(network: Network, structure: Any, leaves: tuple[Any, ...]) -> Weights:
     observation = structure.unflatten(leaves)
     return jax.eval_shape(lambda x: network.init(jax.random.key(0), x), observation)
+
+
+def value_shape(game: Game, network: Network) -> tuple[int, ...]:
+    """Checks the outputs, and gives the shape of one position's value: `()` for the mover's."""
+    rows, players = 5, game.num_players
+
+    def outputs(key: jax.Array) -> Any:
+        states = jax.vmap(game.init)(jax.random.split(key, rows))
+        observation = jax.vmap(game.observe)(states)
+        return network.apply(network.init(key, observation), observation)[0]
+
+    found = jax.eval_shape(outputs, jax.random.key(0))
+    if not isinstance(found, tuple | list) or len(found) < 2:
+        raise ValueError(f"a network returns (logits, value), not {type(found).__name__}")
+    logits, value = (np.shape(x) for x in found[:2])
+    if logits != (rows, game.num_actions):
+        raise ValueError(
+            f"the network's logits must have shape [L, A] = {(rows, game.num_actions)},"
+            f" but have shape {logits}"
+        )
+    allowed: dict[tuple[int, ...], tuple[int, ...]] = {}
+    if players <= 2:
+        allowed = {(rows,): (), (rows, 1): ()} if network.values_by_seat else {(rows,): ()}
+    if players >= 2:
+        allowed[rows, players] = (players,)
+    if value not in allowed:
+        wanted = {1: "[L]", 2: "[L] or [L, 2]"}.get(players, f"[L, {players}]")
+        raise ValueError(
+            f"the network's value must have shape {wanted}, but has shape {value} where L is {rows}"
+        )
+    return allowed[value]
 
 
 def rotate(values: Float[Array, "L P"], steps: Int[Array, "L"]) -> Float[Array, "L P"]:

@@ -19,9 +19,9 @@ from jaxmcts.game import Game, State
 from jaxmcts.leaves import Evaluator
 from jaxmcts.shapes import Array, Bool, Float, Int
 from jaxmcts.training import replay
-from jaxmcts.training.adapter import Arrays, Weights, rotate
-from jaxmcts.training.objective import alphazero_loss
-from jaxmcts.training.replay import Examples, Minibatch
+from jaxmcts.training.adapter import Arrays, Weights
+from jaxmcts.training.objective import Objective
+from jaxmcts.training.replay import Examples
 from jaxmcts.training.selfplay import Episodes, Tally
 from jaxmcts.training.settings import Settings
 
@@ -96,12 +96,18 @@ class Learner:
         self.network = settings.network_for(game)
         self._self_play = settings.self_play(game)
         self._optimizer = optax.with_extra_args_support(settings.find_optimizer())
-        self._loss = settings.find_loss()
         self._mesh = Mesh(np.array(jax.devices()), (_AXIS,))
-        self._is_cpu = jax.default_backend() == "cpu"
+        is_cpu = jax.default_backend() == "cpu"
+        self._objective = Objective(
+            game,
+            self.network,
+            settings.find_loss(),
+            settings.value_scale,
+            _CPU_ROWS if is_cpu else None,
+        )
         # A search uses one core, so a lone CPU device plays groups of games side by side, and
         # learns at the same time.
-        self._uses_threads = self._is_cpu and self.devices == 1
+        self._uses_threads = is_cpu and self.devices == 1
         most = min(2 ** (settings.num_games // _CPU_ROWS // 2).bit_length(), _MOST_GROUPS)
         self._groups = math.gcd(settings.num_games, most) if self._uses_threads else 1
 
@@ -145,8 +151,8 @@ class Learner:
 
     def check(self) -> list[str]:
         """Traces self-play and learning, so that bad options raise now. Names the losses."""
-        assert self._traced_play
-        return list(self._traced_learn.out_info[1])
+        _, learn = self._traced_play, self._traced_learn
+        return list(learn.out_info[1])
 
     def iterate(self, state: TrainState, learning_rate: float) -> tuple[TrainState, Progress]:
         """Plays `num_moves` moves a game, and takes `num_updates` steps. Consumes `state`.
@@ -233,53 +239,6 @@ class Learner:
             )
         return self._self_play.play(self.evaluator(*weights), games, key, self.settings.num_moves)
 
-    def _with_targets_like(self, value: Array, batch: Minibatch) -> Minibatch:
-        """The batch with its value targets in the shape and the order of the network's values."""
-        targets = batch.value
-        if value.ndim == 1:
-            targets = targets[:, 0]
-        elif value.shape != targets.shape:  # Both players' values, in a zero-sum game.
-            targets = jnp.concatenate([targets, -targets], 1)
-        if value.ndim == 2 and not self.network.values_by_seat:
-            targets = rotate(targets, jax.vmap(self.game.to_play)(batch.state).astype(jnp.int32))
-        return batch._replace(value=targets, value_scale=self.settings.value_scale)
-
-    def _objective(
-        self, params: Any, statistics: Any, batch: Minibatch, key: Array
-    ) -> tuple[Array, tuple[dict[str, Array], Any]]:
-        """The loss, with the metrics and the new statistics."""
-        outputs, statistics = self.network.apply(
-            Weights(params, statistics), batch.observation, key
-        )
-        batch = self._with_targets_like(outputs[1], batch)
-        answer = self._loss(outputs, batch)
-        loss, more = answer if isinstance(answer, tuple) else (answer, {})
-        if not isinstance(more, dict) or any(np.shape(x) for x in (loss, *more.values())):
-            raise ValueError("a loss returns a scalar, or a scalar and a dict of scalars")
-        metrics = alphazero_loss(outputs, batch)[1] | more | {"loss": loss}
-        return loss, (jax.tree.map(jnp.float32, metrics), statistics)
-
-    def _gradient(
-        self, params: Any, statistics: Any, batch: Minibatch, key: Array
-    ) -> tuple[Any, tuple[dict[str, Array], Any]]:
-        """`_objective`'s gradient, with its metrics and statistics."""
-        gradient = functools.partial(jax.grad(self._objective, has_aux=True), params, statistics)
-        parts, rest = divmod(len(batch.policy), _CPU_ROWS)
-        rows_are_apart = statistics is None and self._loss is alphazero_loss
-        if not (self._is_cpu and rows_are_apart and parts > 1 and not rest):
-            return gradient(batch, key)
-
-        # A few rows at a time stay in a core's cache, which halves the work of a small network.
-        def add(total: Any, part: tuple[Minibatch, Array]) -> tuple[Any, Any]:
-            grads, report = gradient(*part)
-            return jax.tree.map(lambda x, y: x + y / parts, total, grads), report
-
-        batch = batch._replace(value_scale=None)  # type: ignore[arg-type]
-        batches = jax.tree.map(lambda x: x.reshape(parts, _CPU_ROWS, *x.shape[1:]), batch)
-        zeros = jax.tree.map(jnp.zeros_like, params)
-        grads, reports = lax.scan(add, zeros, (batches, jax.random.split(key, parts)))
-        return grads, jax.tree.map(jnp.mean, reports)
-
     def _store(
         self, ring: Examples, episodes: Episodes, iteration: Array, played: list[Played]
     ) -> tuple[TrainState, Progress]:
@@ -312,7 +271,7 @@ class Learner:
             params, average, optimizer, statistics = carry
             batch_key, network_key = jax.random.split(key)
             grads, (metrics, statistics) = _mean_over_devices(
-                self._gradient(params, statistics, draw(batch_key, size), network_key)
+                self._objective.gradient(params, statistics, draw(batch_key, size), network_key)
             )
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # Optax.
                 steps, optimizer = self._optimizer.update(

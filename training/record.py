@@ -11,7 +11,14 @@ import jaxmcts
 from jaxmcts.game import Game
 from jaxmcts.training.files import read_json
 from jaxmcts.training.names import attributes, describe, without_addresses
-from jaxmcts.training.settings import BUILT_IN, Settings, check_names, is_built_in, usual_spelling
+from jaxmcts.training.settings import (
+    BUILT_IN,
+    Settings,
+    check_names,
+    is_built_in,
+    usual_spelling,
+    without_unused,
+)
 
 Record = dict[str, Any]
 
@@ -143,6 +150,7 @@ def resumed(
 ) -> tuple[Settings, Record, dict[str, list[Any]]]:
     """A run's settings with the given ones, its new record, and each change as `[old, new]`."""
     check_names(given)
+    given = without_unused(given)
     _check_game(folder, record, game)
     stored = record["settings"]
     try:
@@ -153,7 +161,6 @@ def resumed(
     except (TypeError, ValueError) as error:
         raise ValueError(f"{folder / RUN_FILE} has a wrong setting: {error}") from None
     settings = Settings(**_kept_values(folder, stored, given), **given)
-    settings.check_used(given)
     now = settings_as_json(settings)
     changes = {name: [stored[name], value] for name, value in now.items() if stored[name] != value}
     # A user's network may change, in its dropout for instance, as long as its shapes do not.

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +23,8 @@ from jaxmcts.mcts import as_search
 from jaxmcts.models.game import GameModel
 from jaxmcts.result import SearchResult
 from jaxmcts.rule import Rule
-from jaxmcts.training.adapter import Network
-from jaxmcts.training.lines import LARGEST_SIDE, fits_lines
+from jaxmcts.training.adapter import Network, value_shape
+from jaxmcts.training.lines import LARGEST_SIDE
 from jaxmcts.training.names import describe
 from jaxmcts.training.network import KINDS, Architecture, BuiltIn
 from jaxmcts.training.objective import Loss, alphazero_loss, default_optimizer
@@ -130,7 +131,7 @@ class Settings:
         width, blocks = (1, 0) if is_own else sizes["conv" if network == "conv" else "mlp"]
         games = (64 if network == "conv" else 512) if cpu else (256 if wide else 1024)
         general_sum = game.num_players == model.num_values == 2
-        if is_own and _value_shape(game, Network(network)) == ():
+        if is_own and value_shape(game, Network(network)) == ():
             if general_sum and not survey.is_zero_sum and "general_sum" not in given:
                 raise ValueError(
                     "this game's rewards do not sum to 0, so the network must return a value for"
@@ -171,20 +172,12 @@ class Settings:
             learning_rate=0.007,
             weight_decay=0.03,
         )
-        settings = cls(**(defaults | given))
-        settings.check_used(given)
-        return settings
-
-    def check_used(self, given: dict[str, Any]) -> None:
-        """Refuses settings that a user's network or optimiser would leave without effect."""
-        replaced = {
-            "network": ("width", "blocks", "dtype"),
-            "optimizer": ("learning_rate", "weight_decay"),
-        }
-        for owner, names in replaced.items():
-            unused = [name for name in names if name in given]
-            if unused and not is_built_in(owner, getattr(self, owner)):
-                raise ValueError(f"{unused[0]} is for the built-in {owner}: set it in your own")
+        if network == "lines" and not survey.is_board:
+            raise ValueError(
+                "the lines network needs an observation [height, width, 2] of up to"
+                f" {LARGEST_SIDE} a side, with a plane of zeros and ones for each side's stones"
+            )
+        return cls(**(defaults | without_unused(given)))
 
     def find_search(self) -> Callable[..., SearchResult]:
         """The search, as a function like `jaxmcts.puct`."""
@@ -216,7 +209,7 @@ class Settings:
         if is_built_in("network", self.network):
             return Network(BuiltIn(self.architecture(game), self.dtype))
         network = Network(self.network)
-        if _value_shape(game, network) == () and self.general_sum:
+        if value_shape(game, network) == () and self.general_sum:
             raise ValueError("with general_sum, the network's value must have shape [L, 2]")
         return network
 
@@ -224,10 +217,9 @@ class Settings:
         """The built-in network that these settings give a game."""
         flat = (sum(math.prod(shape) for shape in _observation_shapes(game)),)
         shape = _grid_shape(game) if self.network != "mlp" else flat
-        if shape is None or (self.network == "lines" and not fits_lines(shape)):
-            planes = "planes]" if self.network == "conv" else f"2] of up to {LARGEST_SIDE} a side"
+        if shape is None:
             raise ValueError(
-                f"the {self.network} network needs an observation [height, width, {planes}, but"
+                f"the {self.network} network needs an observation [height, width, planes], but"
                 f" this game's has shapes {_observation_shapes(game)}: use the mlp network"
             )
         sizes = game.num_actions, game.num_players, self.value_scale, self.general_sum
@@ -269,6 +261,18 @@ def check_names(given: dict[str, Any]) -> None:
         raise TypeError(f"there is no setting {', '.join(unknown)}: choose from {', '.join(known)}")
 
 
+def without_unused(given: dict[str, Any]) -> dict[str, Any]:
+    """The given settings, less those that a user's network or optimiser leaves without effect."""
+    owners = dict.fromkeys(("width", "blocks", "dtype"), "network")
+    owners |= dict.fromkeys(("learning_rate", "weight_decay"), "optimizer")
+    kept = dict(given)
+    for name, owner in owners.items():
+        is_own = owner in given and not is_built_in(owner, usual_spelling(owner, given[owner]))
+        if is_own and kept.pop(name, None) is not None:
+            warnings.warn(f"{name} is for the built-in {owner}, so it is ignored", stacklevel=2)
+    return kept
+
+
 def usual_spelling(setting: str, value: Any) -> Any:
     """Our own name for a value of a setting in `BUILT_IN`, if it has one, and else the value."""
     names = BUILT_IN[setting]
@@ -289,37 +293,6 @@ def _find_function(value: Any, what: str) -> Any:
     if isinstance(found, type):
         return built(value, what)
     return functools.partial(found, **options) if options else found
-
-
-def _value_shape(game: Game, network: Network) -> tuple[int, ...]:
-    """Checks the outputs, and gives the shape of one position's value: `()` for the mover's."""
-    rows, players = 5, game.num_players
-
-    def outputs(key: jax.Array) -> Any:
-        states = jax.vmap(game.init)(jax.random.split(key, rows))
-        observation = jax.vmap(game.observe)(states)
-        return network.apply(network.init(key, observation), observation)[0]
-
-    found = jax.eval_shape(outputs, jax.random.key(0))
-    if not isinstance(found, tuple | list) or len(found) < 2:
-        raise ValueError(f"a network returns (logits, value), not {type(found).__name__}")
-    logits, value = (np.shape(x) for x in found[:2])
-    if logits != (rows, game.num_actions):
-        raise ValueError(
-            f"the network's logits must have shape [L, A] = {(rows, game.num_actions)},"
-            f" but have shape {logits}"
-        )
-    allowed: dict[tuple[int, ...], tuple[int, ...]] = {}
-    if players <= 2:
-        allowed = {(rows,): (), (rows, 1): ()} if network.values_by_seat else {(rows,): ()}
-    if players >= 2:
-        allowed[rows, players] = (players,)
-    if value not in allowed:
-        wanted = {1: "[L]", 2: "[L] or [L, 2]"}.get(players, f"[L, {players}]")
-        raise ValueError(
-            f"the network's value must have shape {wanted}, but has shape {value} where L is {rows}"
-        )
-    return allowed[value]
 
 
 def _observation_shapes(game: Game) -> list[tuple[int, ...]]:

@@ -171,6 +171,12 @@ def test_a_warm_start_takes_the_sizes_and_outlives_its_source(copy, unbroken, tm
         train(GAME, folder, init_from=unbroken)
 
 
+def test_a_setting_of_a_replaced_part_gets_a_warning():
+    with pytest.warns(UserWarning) as caught:
+        Settings.for_game(GAME, network=Net(), width=3, optimizer=optax.sgd(1), learning_rate=1)
+    assert [str(x.message).split()[0] for x in caught] == ["width", "learning_rate"]
+
+
 COOPERATIVE = build([Position({0: end(1, 1)})], num_actions=3, num_players=2, zero_sum=False).game
 
 
@@ -182,9 +188,8 @@ COOPERATIVE = build([Position({0: end(1, 1)})], num_actions=3, num_players=2, ze
         (COOPERATIVE, dict(network=Net()), "rewards do not sum to 0"),
         (GAME, dict(network=Net), r"write Net\(...\)"),
         (GAME, dict(network=3), "a linen module or a pair"),
-        (GAME, dict(network=Net(), width=3), "width is for the built-in network"),
+        (GAME, dict(network="lines"), "a plane of zeros and ones"),
         (GAME, dict(network=f"{MODULE}:depth=3"), "this network takes width="),
-        (GAME, dict(optimizer=optax.sgd(1), learning_rate=1), "for the built-in optimizer"),
         (GAME, dict(optimizer=optax.sgd), r"such as optax.adamw\(1e-3\)"),
         (GAME, dict(optimizer="optax:sgd"), "missing a required argument: 'learning_rate'"),
         (GAME, dict(loss=lambda outputs, batch: outputs[1]), "a loss returns a scalar"),

@@ -1,5 +1,6 @@
 """Training targets, the replay buffer, and self-play on every kind of game."""
 
+import dataclasses
 import functools
 
 import chex
@@ -205,10 +206,8 @@ def test_threads_and_small_batches_change_no_result(monkeypatch):
         monkeypatch.setattr(learning, "_usable_cores", lambda: cores)
         sizes = dict(num_games=2 * jax.device_count(), batch_size=16, dtype="float32")
         learner = tiny(Nim(5), **sizes, optimizer=optax.sgd(1.0), num_moves=4)
-        monkeypatch.setattr(learning, "_CPU_ROWS", rows)  # The groups have been formed by now.
-        state = learner.iterate(learner.iterate(learner.init(), 0.1)[0], 0.1)[0]
-        monkeypatch.setattr(learning, "_CPU_ROWS", 1)
-        return state.params
+        learner._objective = dataclasses.replace(learner._objective, rows_at_once=rows)
+        return learner.iterate(learner.iterate(learner.init(), 0.1)[0], 0.1)[0].params
 
-    monkeypatch.setattr(learning, "_CPU_ROWS", 1)
-    chex.assert_trees_all_close(weights(16, 1), weights(4, 3), atol=1e-5)
+    monkeypatch.setattr(learning, "_CPU_ROWS", 1)  # Each game is a group.
+    chex.assert_trees_all_close(weights(None, 1), weights(4, 3), atol=1e-5)

@@ -42,9 +42,9 @@ def _looking_for(stones: Cells, reach: int) -> Look:
 
 def _makes_a_run(own: Look, empty: Look, length: int) -> tuple[Cells, Cells]:
     """Where one more stone would complete a run of this length, and where it leaves one gap."""
-    complete = one_gap = np.uint32(0)
+    complete = one_gap = none = jnp.zeros_like(own(0, 0))
     for (down, right), first in itertools.product(_DIRECTIONS, range(1 - length, 1)):
-        full, nearly = ~np.uint32(0), np.uint32(0)  # The run's other cells, so far.
+        full, nearly = ~none, none  # The run's other cells, so far.
         for n in sorted(set(range(first, first + length)) - {0}):
             stone, gap = own(n * down, n * right), empty(n * down, n * right)
             full, nearly = full & stone, nearly & stone | full & gap
@@ -56,7 +56,7 @@ def _encloses(own: Look, other: Look, longest: int) -> Cells:
     """Where one more stone would close off an unbroken run of the other side's."""
     places = []
     for down, right in (*_DIRECTIONS, *((-down, -right) for down, right in _DIRECTIONS)):
-        closed = np.uint32(0)  # Whether the run goes on past step `n`, and is closed there.
+        closed = jnp.zeros_like(own(0, 0))  # Whether a run goes on past step `n`, and is closed.
         for n in range(longest, 0, -1):
             closed = other(n * down, n * right) & (own((n + 1) * down, (n + 1) * right) | closed)
         places.append(closed)

@@ -23,9 +23,9 @@ pytestmark = pytest.mark.usefixtures("quickly")
 KEY = jax.random.key(0)
 
 
-def play(toy, num_moves, games=1):
+def play(toy, num_moves, games=1, **options):
     """Greedy self-play, with the results of games as targets."""
-    search = functools.partial(jaxmcts.puct, toy.game, num_simulations=200)
+    search = functools.partial(jaxmcts.puct, toy.game, num_simulations=200, **options)
     self_play = SelfPlay(GameModel(toy.game), search)
     starts = jnp.zeros(games, jnp.int32)
     return jax.jit(lambda: self_play.play(toy.evaluate, starts, KEY, num_moves))()
@@ -73,7 +73,7 @@ def test_three_players_get_their_returns_by_seat():
 def test_chance_is_drawn_by_its_odds_and_never_stored():
     gamble = Position({0: lottery((0.3, end(1)), (0.7, end(-1)))})
     toy = build([gamble], num_actions=2, num_players=1, num_outcomes=2)
-    _, examples, _ = play(toy, 8, games=64)
+    _, examples, _ = play(toy, 8, games=64, c_puct=1.5)  # A proof would give the expectation.
     assert not examples.state.any() and set(np.unique(examples.value.round(4))) == {-1, 1}
     assert examples.value.mean() == pytest.approx(-0.4, abs=0.2)
 

@@ -80,10 +80,11 @@ def _fits(name: str, stored: list[list[str]], part: Any) -> bool:
     return stored == _types(part)
 
 
-def _read_arrays(path: Path, like: Any) -> Any:
+def _read_arrays(path: Path, like: Any, partial: bool = False) -> Any:
+    """With `partial`, the stored arrays that `like` lacks are left out."""
     with _checkpointer() as checkpointer:
         arguments = ocp.checkpoint_utils.construct_restore_args(like)
-        options = ocp.args.PyTreeRestore(like, restore_args=arguments, partial_restore=True)
+        options = ocp.args.PyTreeRestore(like, restore_args=arguments, partial_restore=partial)
         return checkpointer.restore(path.resolve(), args=options)
 
 
@@ -138,7 +139,7 @@ class Checkpoints:
         )
 
     def _restore_parts(self, path: Path, like: Parts) -> Parts:
-        arrays = _read_arrays(path / "arrays", _by_name(like))
+        arrays = _read_arrays(path / "arrays", _by_name(like), partial=True)
 
         def restored(name: str, part: Any) -> Any:
             arrays_of_part = (
@@ -162,7 +163,7 @@ class Checkpoints:
                 # Under a path with brackets, orbax never listed its one process's files here.
                 arrays = Path(shutil.copytree(arrays, Path(scratch, "arrays")))
                 shutil.copytree(arrays / "ocdbt.process_0", arrays, dirs_exist_ok=True)
-            found = _read_arrays(arrays, jax.tree.map(_as_numbers, wanted))
+            found = _read_arrays(arrays, jax.tree.map(_as_numbers, wanted), partial=bool(optional))
         found = jax.tree.map(_from_numbers, found, wanted)
         rival = like["rival"]._replace(params=found["rival"])
         return found["state"] | {"rival": rival}, read_json(path / "notes" / "metadata")

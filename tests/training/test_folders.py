@@ -72,10 +72,10 @@ def test_a_run_of_the_first_format_resumes(under_brackets, tmp_path):
 
 
 def test_a_checkpoint_that_does_not_load_replaces_nothing(copy, monkeypatch):
-    def spoilt(path, like, read=storage._read_arrays):
+    def spoilt(path, like, read=storage._read_arrays, **options):
         if "unfinished" in str(path):
             shutil.rmtree(path / "params-0")
-        return read(path, like)
+        return read(path, like, **options)
 
     monkeypatch.setattr(storage, "_read_arrays", spoilt)
     network = (copy / "network.npz").read_bytes()

@@ -49,7 +49,7 @@ def trained(quickly, tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
     own = dict(network=Net(32), optimizer=optax.adam(0.02), loss=loss_with_stones)
     sizes = SIZES | dict(num_games=32, batch_size=64, num_updates=8, num_simulations=16)
-    sizes["opening_moves"] = 0
+    sizes |= dict(opening_moves=1, temperature=2.0)  # So that every position comes up.
     return folder, train(Split(7), folder, iterations=30, quiet=True, **own, **sizes)
 
 

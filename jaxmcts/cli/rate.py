@@ -31,11 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _networks_in(source: str) -> list[str]:
     folder = Path(source).expanduser()
-    kept = [f"{Path(source)}@{name}" for name in history(folder)]
+    paths = history(folder)
+    kept = [f"{Path(source)}@{name}" for name in paths]
     if not kept:
         return [source]
     # A finished run's last network is also the last of its series.
-    series = [path for name, path in history(folder).items() if name.isdecimal()]
+    series = [path for name, path in paths.items() if name.isdecimal()]
     last = folder / NETWORK_FILE
     is_listed = not last.exists() or (series and _same_arrays(series[-1], last))
     return kept if is_listed else [*kept, str(last)]
